@@ -1,0 +1,1 @@
+"""Typed settings and what can be read from a checkpoint without MLX."""

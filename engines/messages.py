@@ -1,0 +1,212 @@
+"""The only things that cross the process boundary. This module imports no MLX.
+
+A worker is started as `python -m paceline.engines.worker FD`, where FD is its end of a socket pair.
+Its first command is `Load`; it answers with `Progress` until `Ready` or `LoadFailed`. It exits when
+the socket closes. Each request then gets `Started`, any number of `Tokens`, and `Finished`, or a
+`Failed` at any point; a cancelled request gets nothing more.
+
+On the wire a frame is a 4-byte big-endian length and a MessagePack body: one `Command` towards the
+worker, a list of `Event` from it.
+"""
+
+import struct
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from paceline.config.features import Feature
+
+DrafterKind = Literal["dflash", "mtp"]
+FRAME_HEADER = struct.Struct(">I")
+
+
+class DrafterSpec(Struct, frozen=True, kw_only=True):
+    name: str  # as the user gave it, for messages
+    path: str  # a folder or a .gguf file
+    kind: DrafterKind | None = None  # what the user says it is; the checkpoint must agree
+
+
+class EngineSpec(Struct, frozen=True, kw_only=True):
+    """Everything that a worker needs to serve one model."""
+
+    model_id: str
+    path: str
+    max_context: int
+    max_parallel: int = 8
+    quantize: Literal[4, 8] | None = None
+    kv_bits: Literal[4, 8] | None = None
+    drafters: tuple[DrafterSpec, ...] = ()  # an MTP head inside the model is found without being named
+    draft_tokens: int | None = None  # a fixed width; None leaves it to the governor
+    draft_max_tokens: int | None = None
+    draft_min_probability: float = 0.0
+    draft_quantize: Literal[4, 8] | None = None
+    draft_causal: bool | None = None  # overrides a DFlash checkpoint's mask inside the block
+    disabled: frozenset[Feature] = frozenset()
+    deterministic: bool = False
+    wired_memory: bool = False
+    threads: int | None = None  # for the CPU kernels; None is every core that the process may use
+    request_bytes: int = 2**32  # for the state of all running requests
+    prefix_cache_bytes: int = 2**30
+    disk_cache_dir: str | None = None  # shared by all models
+    disk_cache_bytes: int = 2**33
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """Applied in order: penalties, bias, grammar, temperature, top_k, top_p, min_p."""
+
+    seed: int = 0  # any 64-bit integer, signed or not
+    temperature: float = 0.0
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # this and the next count the answer's tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt's too
+    logit_bias: dict[int, float] = {}
+
+
+class Thinking(Struct, frozen=True, kw_only=True):
+    """Where an answer's thinking begins and ends. A grammar starts only after it."""
+
+    opened: bool  # the prompt ends inside the thinking; otherwise the answer may open it with `start`
+    start: int
+    end: int
+    interrupts: tuple[int, ...] = ()  # tokens that end the thinking and belong to the answer: a tool call
+    budget: int | None = None  # most tokens of thinking
+    closing: tuple[int, ...] = ()  # forced when the budget is spent; holds `end`
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    id: str
+    prompt: list[int]  # holds `Ready.image_token` once for each image
+    max_tokens: int  # of the whole answer, `generated` included; the worker clamps it to the context
+    generated: list[int] = []  # on a resume, the answer so far
+    sampling: Sampling = Sampling()
+    stop_tokens: tuple[int, ...] = ()  # empty for `ignore_eos`
+    images: list[bytes] = []  # encoded files
+    grammar: str | None = None  # in any form that llguidance's LLMatcher takes
+    thinking: Thinking | None = None
+    top_logprobs: int | None = None  # None is no logprobs; 0 is the chosen token's alone
+    marks: tuple[int, ...] = ()  # prompt lengths worth a snapshot in the prefix cache
+    priority: int = 0  # higher goes first
+    has_tools: bool = False  # the governor learns acceptance for each kind of request
+    reuse: bool = True  # False: neither read nor feed the prefix cache and the store of earlier outputs
+
+
+class Load(Struct, tag=True):
+    spec: EngineSpec
+
+
+class Submit(Struct, tag=True):
+    request: Request
+
+
+class Cancel(Struct, tag=True):
+    id: str
+
+
+class Progress(Struct, tag=True):
+    """Sent by the working thread itself, for each stage of loading and each step of the loop."""
+
+    stage: str
+    active: tuple[str, ...] = ()  # the requests that the worker now works on
+    allow_s: float = 0.0  # what follows cannot report, and may take this much longer than usual
+
+
+class Ready(Struct, tag=True, kw_only=True):
+    engine: str  # "plain", "dflash", "mtp" or "dflash+mtp"
+    drafters: tuple[str, ...]  # kinds in use, "lookup" included
+    backend: str  # such as "cpu-avx512", "metal" or "stock-cpu"
+    fallbacks: tuple[str, ...]  # what runs otherwise than asked, each with its reason
+    vocab_size: int
+    image_token: int | None  # None for a model that takes no images
+    weight_bytes: int
+
+
+class LoadFailed(Struct, tag=True):
+    """The checkpoint or the settings are at fault, so a restart would not help."""
+
+    message: str
+
+
+class Notice(Struct, tag=True):
+    """A warning for the log and the model's status."""
+
+    message: str
+
+
+class Started(Struct, tag=True, kw_only=True):
+    id: str
+    prompt_tokens: int  # with images expanded
+    cached_tokens: int
+
+
+class Logprob(Struct, array_like=True):
+    """Of the model's own distribution, before penalties and temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Tokens(Struct, tag=True, kw_only=True):
+    """One round's result for one request. A stop token is included, as the last."""
+
+    id: str
+    tokens: list[int]
+    logprobs: list[Logprob] | None = None
+    drafter: str | None = None
+    drafted: int = 0
+    accepted: int = 0  # the first so many of `tokens` came from the draft
+
+
+class Finished(Struct, tag=True):
+    id: str
+    reason: Literal["stop", "length"]
+
+
+class Failed(Struct, tag=True):
+    """This request failed; the worker goes on."""
+
+    id: str
+    cause: Literal["invalid", "context", "internal"]
+    message: str
+
+
+class DrafterReport(Struct, kw_only=True):
+    rounds: int
+    drafted: int
+    accepted: int
+
+
+class Report(Struct, tag=True, kw_only=True):
+    """The worker's gauges: at most once a second while it works, and once when it falls idle."""
+
+    running: int
+    waiting: int
+    memory_bytes: int
+    prefix_cache_bytes: int
+    drafters: dict[str, DrafterReport]  # since the worker started
+    governor: str  # its latest choice and the reason, in words
+
+
+Command = Load | Submit | Cancel
+RequestEvent = Started | Tokens | Finished | Failed
+Event = Progress | Ready | LoadFailed | Notice | Report | RequestEvent
+
+_encoder = msgspec.msgpack.Encoder()
+_commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+_events = msgspec.msgpack.Decoder(list[Event])
+
+
+def frame(message: Command | list[Event]) -> bytes:
+    body = _encoder.encode(message)
+    return FRAME_HEADER.pack(len(body)) + body
+
+
+def decode_command(body: bytes) -> Command:
+    return _commands.decode(body)
+
+
+def decode_events(body: bytes) -> list[Event]:
+    return _events.decode(body)

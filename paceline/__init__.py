@@ -1,0 +1,3 @@
+"""Paceline: an OpenAI-compatible inference server on MLX."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The FastAPI process. It never runs MLX."""
