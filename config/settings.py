@@ -1,0 +1,144 @@
+"""Every setting, with its type and default. docs/configuration.md describes each one."""
+
+from pathlib import Path
+from typing import Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+)
+
+from paceline.config.features import Feature
+from paceline.config.values import Bytes, Folder, Location, Many, Name, Numeric
+
+FORMAT_VERSION = 1
+S = TypeVar("S", bound="Section")
+
+
+class ConfigError(Exception):
+    """A mistake that the user can put right. The message names the cause in one line."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    def given(self) -> dict[str, object]:
+        """The values that were set, as opposed to left at their defaults."""
+        return {key: getattr(self, key) for key in self.model_fields_set}
+
+    def part(self, kind: type[S]) -> S:
+        """The values given here that `kind` also has."""
+        return kind().model_copy(update={k: v for k, v in self.given().items() if k in kind.model_fields})
+
+    def over(self, lower: Self) -> Self:
+        """`lower`, with the values given here in place of its own."""
+        return lower.model_copy(update=self.given())
+
+
+class Defaults(Section):
+    """What a request leaves unsaid. None is not set."""
+
+    temperature: NonNegativeFloat | None = None
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: NonNegativeInt | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: PositiveFloat | None = None
+    max_tokens: PositiveInt | None = None
+    enable_thinking: bool | None = None
+    thinking_budget: NonNegativeInt | None = None
+    preserve_thinking: bool | None = None
+    priority: int | None = Field(None, ge=-1000, le=1000)
+
+
+class ModelOptions(Defaults):
+    """How a model is run: for all models at the top level, for one in its own section."""
+
+    max_context: PositiveInt | None = None  # None is the model's own, shrunk to fit in memory
+    max_parallel: PositiveInt = 8
+    max_queue: NonNegativeInt = 64  # requests that may wait beyond `max_parallel`
+    quantize: Numeric[Literal[4, 8]] | None = None
+    kv_bits: Numeric[Literal[4, 8]] | None = None
+    draft_model: Many[Location] = ()  # at the top level, this and the next go with `model` alone
+    draft_kind: Literal["dflash", "mtp"] | None = None
+    draft_tokens: Literal["auto"] | NonNegativeInt = "auto"
+    draft_max_tokens: PositiveInt | None = None
+    draft_min_probability: float = Field(0.0, ge=0, le=1)
+    draft_quantize: Numeric[Literal[4, 8]] | None = None
+    draft_causal: bool | None = None
+    disable: Many[Feature] = ()
+    deterministic: bool = False
+    wired_memory: bool = False
+    threads: PositiveInt | None = None
+    request_bytes: Bytes | None = None  # this and the next are sized from the budget when None
+    prefix_cache_bytes: Bytes | None = None
+    idle_unload_s: NonNegativeFloat = 0  # 0 is never
+
+
+class ModelSettings(ModelOptions):
+    path: Location | None = None  # None when the section's name is a Hub id or a model found elsewhere
+    aliases: Many[Name] = ()
+    preload: bool = False
+    pinned: bool = False
+
+
+class Profile(Defaults):
+    model: Name | None = None  # None is the default model
+
+
+class Limits(Section):
+    """On one request. Each is well above what coding agents send."""
+
+    body_bytes: Bytes = 64 * 2**20
+    nesting: int = Field(64, ge=8, le=200)  # parsers and templates recurse once or more for each level
+    messages: PositiveInt = 10_000
+    tools: PositiveInt = 1024
+    n: PositiveInt = 16
+    images: NonNegativeInt = 32
+    image_bytes: Bytes = 20 * 2**20
+    image_pixels: PositiveInt = 50_000_000
+
+
+class Recovery(Section):
+    watchdog_s: PositiveFloat = 25  # silence from a worker that has work
+    load_watchdog_s: PositiveFloat = 180  # silence from one that is loading
+    quarantine_crashes: PositiveInt = 3
+    quarantine_window_s: PositiveFloat = 3600
+    request_crashes: PositiveInt = 3  # that a request may cause while running alone
+    loop_crashes: PositiveInt = 6  # in a row, with no work done between them
+    backoff_s: PositiveFloat = 2
+    max_backoff_s: PositiveFloat = 60
+    crash_reports: PositiveInt = 100  # kept on disk
+
+
+class Settings(ModelOptions):
+    version: Numeric[Literal[1]] = 1
+    home: Folder = Field(default_factory=lambda: Path.home() / ".paceline")
+
+    model: Location | None = None
+    model_dir: Many[Folder] = ()
+    models: dict[Name, ModelSettings] = {}
+    profiles: dict[Name, Profile] = {}
+    memory_bytes: Bytes | None = None  # for all workers together; None is a share of the machine's
+    disk_cache_dir: Folder | None = None  # None is `cache` under `home`
+    disk_cache_bytes: Bytes = 2**33
+
+    host: Name = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)  # 0 is any free one
+    api_key: SecretStr | None = Field(None, min_length=1)
+    allowed_origins: Many[Name] = ()
+    allowed_hosts: Many[Name] = ()
+    allow_remote_images: bool = False
+    keepalive_s: PositiveFloat = 10
+    drain_s: NonNegativeFloat = 30
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    limits: Limits = Field(default_factory=Limits)
+    recovery: Recovery = Field(default_factory=Recovery)

@@ -1,0 +1,58 @@
+"""Value types that accept what people write in a file, a variable or a flag."""
+
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationInfo
+
+T = TypeVar("T")
+_byte_size = TypeAdapter(ByteSize)
+
+
+def _to_bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    try:
+        if "," not in value:  # ByteSize would read "1,5GB" as one byte
+            return int(_byte_size.validate_python(value))
+    except ValueError:
+        pass
+    raise ValueError("expected a size such as 512MiB or 1.5GB")
+
+
+def _to_list(value: object) -> object:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _to_int(value: object) -> object:
+    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+
+
+def _base(info: ValidationInfo) -> Path:
+    """What relative paths start from: the config file's folder, or else the working directory."""
+    return info.context["base"] if info.context else Path.cwd()
+
+
+def _absolute(path: Path, info: ValidationInfo) -> Path:
+    try:
+        return _base(info) / path.expanduser()
+    except RuntimeError:
+        raise ValueError("the home folder that ~ stands for is unknown") from None
+
+
+def _anchor(location: str, info: ValidationInfo) -> str:
+    """Makes a path absolute, and leaves alone what can only be a Hub id or a model's name."""
+    path = _absolute(Path(location), info)
+    return str(path) if location.startswith(("~", "./", "../")) or path.exists() else location
+
+
+Bytes = Annotated[int, BeforeValidator(_to_bytes), Field(ge=0)]
+Many = Annotated[tuple[T, ...], BeforeValidator(_to_list)]  # a list, or one string with commas
+Numeric = Annotated[T, BeforeValidator(_to_int)]  # lets "4" match Literal[4]
+Name = Annotated[str, Field(min_length=1)]
+Folder = Annotated[Path, AfterValidator(_absolute)]
+Location = Annotated[Name, AfterValidator(_anchor)]  # a path or a Hub id
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

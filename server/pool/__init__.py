@@ -1,0 +1,7 @@
+"""Models, the memory they share, and the workers that run them."""
+
+from paceline.server.pool.catalog import Served
+from paceline.server.pool.flight import Resumed
+from paceline.server.pool.pool import Lease, Pool
+
+__all__ = ["Lease", "Pool", "Resumed", "Served"]
