@@ -124,6 +124,7 @@ class FeedForward(Protocol):
 
 class Backend(Protocol):
     name: str
+    fallbacks: list[str]  # each kind of thing that it has handed to stock MLX
 
     def embedding(self, table: Module, head: Module | None) -> tuple[RowMap, RowMap]:
         """Token ids [T] to rows [T, H], and rows to float32 logits [T, V]. With no head they are tied.
