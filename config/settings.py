@@ -116,6 +116,7 @@ class Recovery(Section):
     backoff_s: PositiveFloat = 2
     max_backoff_s: PositiveFloat = 60
     crash_reports: PositiveInt = 100  # kept on disk
+    spare_worker: bool = True
 
 
 class Settings(ModelOptions):
@@ -127,6 +128,7 @@ class Settings(ModelOptions):
     models: dict[Name, ModelSettings] = {}
     profiles: dict[Name, Profile] = {}
     memory_bytes: Bytes | None = None  # for all workers together; None is a share of the machine's
+    load_wait_s: PositiveFloat = 600  # that a request waits for other models to make room
     disk_cache_dir: Folder | None = None  # None is `cache` under `home`
     disk_cache_bytes: Bytes = 2**33
 
@@ -142,3 +144,14 @@ class Settings(ModelOptions):
 
     limits: Limits = Field(default_factory=Limits)
     recovery: Recovery = Field(default_factory=Recovery)
+
+    _file: Path | None = None
+
+    @property
+    def file(self) -> Path | None:
+        """The config file that was read, for messages."""
+        return self._file
+
+    def read_from(self, file: Path) -> Self:
+        self._file = file
+        return self

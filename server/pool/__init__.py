@@ -2,6 +2,7 @@
 
 from paceline.server.pool.catalog import Served
 from paceline.server.pool.flight import Resumed
-from paceline.server.pool.pool import Lease, Pool
+from paceline.server.pool.lease import Lease
+from paceline.server.pool.pool import Pool
 
 __all__ = ["Lease", "Pool", "Resumed", "Served"]

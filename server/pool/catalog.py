@@ -1,9 +1,26 @@
-"""The names that clients may ask for."""
+"""The names that clients may ask for. A name is only ever looked up here, never opened or fetched."""
 
-from dataclasses import dataclass
+import logging
+import platform
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from paceline.config.settings import Defaults
+from paceline.config.checkpoint import Checkpoint, CheckpointError, read_checkpoint
+from paceline.config.load import nearest
+from paceline.config.settings import ConfigError, Defaults, ModelOptions, ModelSettings, Settings
+from paceline.server.errors import ApiError
+from paceline.server.pool import hub
+from paceline.server.pool.discovery import discover
+from paceline.server.pool.entry import Entry, make_entry
+
+log = logging.getLogger(__name__)
+
+NO_THINK = ":no-think"
+_RESCAN_S = 1.0
+_DRAFTERS = {"dflash": "a DFlash drafter", "mtp": "an MTP head"}
 
 
 @dataclass(frozen=True)
@@ -16,3 +33,187 @@ class Served:
     created: int
     max_context: int
     defaults: Defaults  # profile over model over server
+
+
+def default_model() -> str:
+    apple = sys.platform == "darwin" and platform.machine() == "arm64"
+    return "mlx-community/Qwen3.5-4B-4bit" if apple else "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _describe_drafter(name: str, checkpoint: Checkpoint) -> str:
+    if checkpoint.path.is_file():
+        return f"{name} is a GGUF file; only drafters are read from GGUF, so name an MLX or safetensors model"
+    return (
+        f"{name} is {_DRAFTERS[checkpoint.kind]}, not a model that can answer:"
+        " serve its target model, with this as the --draft-model"
+    )
+
+
+class Catalog:
+    def __init__(self, settings: Settings, budget: int, fetch: Callable[[str], Path] = hub.fetch) -> None:
+        """Reads, and if need be downloads, every checkpoint that the settings name. Raises ConfigError."""
+        self._settings, self._budget, self._fetch = settings, budget, fetch
+        self.entries: dict[str, Entry] = {}
+        self.default: str | None = None
+        self._served: dict[str, Served] = {}
+        self._typed: dict[str, str] = {}  # `model` as it was written, which some clients send back
+        self._unservable: dict[str, str] = {}  # a name, and what it is instead
+        self._seen: dict[Path, str] = {}  # discovered folders that are settled, and their names
+        self._scanned = 0.0
+
+        for folder in settings.model_dir:
+            if not folder.is_dir():
+                raise ConfigError(f"model_dir: {folder} is not a folder")
+        self._found = self._discover()
+        sections = self._sections()
+        self._alone = len(sections) == 1 and not settings.model_dir
+        for name, section in sections.items():
+            self._add_named(name, section)
+        self._rescan()
+        if not self.entries:
+            log.warning("No model was found in %s", ", ".join(map(str, settings.model_dir)))
+        for entry in list(self.entries.values()):
+            for alias in entry.options.aliases:
+                self._publish(replace(self._served[entry.id], name=alias), f"models.{entry.id}.aliases")
+        for name, profile in settings.profiles.items():
+            base = self._profile_base(name, profile.model)
+            defaults = profile.part(Defaults).over(base.defaults)
+            self._publish(replace(base, name=name, defaults=defaults), f"profiles.{name}")
+
+    def listing(self) -> list[Served]:
+        self._rescan()
+        return list(self._served.values())
+
+    def resolve(self, name: str | None) -> Served:
+        name = name or self._only()
+        if name is None:
+            raise ApiError(400, f"Name a model. {self._choices()}", code="model_required", param="model")
+        if (served := self._lookup(name)) is None:
+            self._rescan()
+            served = self._lookup(name)
+        if served is not None:
+            return served
+        if name in self._unservable:
+            raise ApiError(400, self._unservable[name], code="model_not_servable", param="model")
+        message = f"The model {name[:200]!r} does not exist. {self._choices()}"
+        raise ApiError(404, message, code="model_not_found", param="model")
+
+    def _lookup(self, name: str) -> Served | None:
+        if served := self._served.get(self._typed.get(name, name)):
+            return served
+        base = self._served.get(name.removesuffix(NO_THINK))
+        return _without_thinking(base) if base and self.entries[base.model_id].checkpoint.thinks else None
+
+    def _only(self) -> str | None:
+        return self.default or (next(iter(self.entries)) if len(self.entries) == 1 else None)
+
+    def _choices(self) -> str:
+        return f"Available: {', '.join(self._served) or 'none'}"
+
+    def _sections(self) -> dict[str, ModelSettings]:
+        """Every model that the settings name, the default one first."""
+        settings = self._settings
+        sections = dict(settings.models)
+        location = settings.model or (None if sections or settings.model_dir else default_model())
+        paired = {key: value for key in ("draft_model", "draft_kind") if (value := getattr(settings, key))}
+        if location is None:
+            if paired:
+                raise ConfigError(f"{next(iter(paired))} needs `model`, or a place in a model's own section")
+            return sections
+        known = {label: name for name, s in sections.items() for label in (s.path, *s.aliases, name)}
+        name = known.get(location) or (location if location in self._found else hub.model_id(location))
+        own = sections.pop(name, ModelSettings())
+        path = {} if location in known or location in self._found else {"path": location}
+        self.default = self._typed[location] = name
+        return {name: own.model_copy(update={**path, **paired, "preload": True}), **sections}
+
+    def _locate(self, location: str) -> Path:
+        return self._found.get(location) or self._fetch(location)
+
+    def _add_named(self, name: str, section: ModelSettings) -> None:
+        if section.path is None and name not in self._found and not hub.is_hub_id(name):
+            close = nearest(name, self._found)
+            hint = f"; the nearest model found is {close}" if close else ""
+            raise self._mistake(
+                f"models.{name}", f"it has no path, and is no Hub id or model in model_dir{hint}"
+            )
+        try:
+            checkpoint = read_checkpoint(self._locate(section.path or name))
+            if checkpoint.kind != "model":
+                raise ConfigError(_describe_drafter(name, checkpoint))
+            self._add(name, checkpoint, section)
+        except ConfigError as error:
+            if name not in self._settings.models:
+                raise
+            raise self._mistake(f"models.{name}", str(error)) from None
+        self._seen[checkpoint.path.resolve()] = name
+
+    def _add(self, name: str, checkpoint: Checkpoint, section: ModelSettings) -> None:
+        shared = self._settings.part(ModelOptions).part(ModelSettings)
+        options = section.over(shared.model_copy(update={"draft_model": (), "draft_kind": None}))
+        options = options.model_copy(update={"disable": (*shared.disable, *section.disable)})
+        drafters = {location: self._locate(location) for location in options.draft_model}
+        for location in drafters:
+            message = f"{hub.model_id(location)} is a drafter of {name}, not a model that can answer: ask for {name}"
+            self._unservable |= dict.fromkeys((location, hub.model_id(location)), message)
+        entry = make_entry(name, checkpoint, options, drafters, self._budget, self._alone)
+        served = Served(
+            name, name, checkpoint.path, checkpoint.created, entry.plan.context, options.part(Defaults)
+        )
+        self._publish(served, f"models.{name}")
+        self.entries[name] = entry
+        if checkpoint.thinks:
+            self._served.setdefault(name + NO_THINK, _without_thinking(served))
+
+    def _publish(self, served: Served, key: str) -> None:
+        if other := self._served.get(served.name):
+            raise self._mistake(
+                key, f"the name {served.name} is already taken, by the model {other.model_id}"
+            )
+        self._served[served.name] = served
+
+    def _profile_base(self, name: str, model: str | None) -> Served:
+        try:
+            return self.resolve(model)
+        except ApiError as error:
+            raise self._mistake(f"profiles.{name}.model", error.message) from None
+
+    def _mistake(self, key: str, problem: str) -> ConfigError:
+        file = self._settings.file
+        return ConfigError(f"{file}: {key}: {problem}" if file else f"{key}: {problem}")
+
+    def _discover(self) -> dict[str, Path]:
+        found: dict[str, Path] = {}
+        for root in self._settings.model_dir:
+            for name, path in discover(root):
+                found.setdefault(
+                    f"{path.parent.name}/{name}" if found.get(name, path) != path else name, path
+                )
+        return found
+
+    def _rescan(self) -> None:
+        """Takes in the folders that have appeared in a `model_dir`, and forgets none."""
+        if not self._settings.model_dir or time.monotonic() < self._scanned + _RESCAN_S:
+            return
+        for name, path in self._discover().items():
+            if path.resolve() in self._seen:
+                continue
+            name = f"{path.parent.name}/{name}" if name in self._served else name
+            try:
+                checkpoint = read_checkpoint(path)
+            except CheckpointError as error:  # perhaps still being copied, so it is read again next time
+                if name not in self._unservable:
+                    log.warning("Not serving %s: %s", name, error)
+                self._unservable[name] = f"{name} cannot be served: {error}"
+                continue
+            self._seen[path.resolve()] = name
+            if checkpoint.kind != "model":
+                self._unservable[name] = _describe_drafter(name, checkpoint)
+            elif name not in self._served:
+                self._add(name, checkpoint, ModelSettings())
+        self._scanned = time.monotonic()
+
+
+def _without_thinking(served: Served) -> Served:
+    defaults = served.defaults.model_copy(update={"enable_thinking": False})
+    return replace(served, name=served.name + NO_THINK, defaults=defaults)

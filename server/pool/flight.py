@@ -1,6 +1,27 @@
-"""A request in flight."""
+"""Requests in flight: all that is needed to go on with them in another worker."""
 
+import asyncio
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from paceline.engines.messages import (
+    Cancel,
+    Command,
+    Failed,
+    Finished,
+    Request,
+    RequestEvent,
+    Started,
+    Submit,
+    Tokens,
+)
+from paceline.server.errors import ApiError
+from paceline.server.pool.blame import Record
+
+NO_RETRY = {"x-should-retry": "false"}  # the SDKs would otherwise send it twice more
 
 
 @dataclass(frozen=True)
@@ -8,3 +29,133 @@ class Resumed:
     """The worker was lost, and the request goes on in a new one."""
 
     id: str
+
+
+Update = Started | Tokens | Finished | Resumed
+
+
+class Flight:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.generated = list(request.generated)
+        self.record = Record()
+        self.started = False
+        self.ticket: str | None = None  # its id in the present worker; None while it is held back
+        # Never waited on by the worker's reader, so a slow client holds nobody up. max_tokens bounds it.
+        self.updates: asyncio.Queue[Update | ApiError] = asyncio.Queue()
+
+    def ending(self) -> Finished | None:
+        """For a worker that died between an answer's last token and its Finished."""
+        if self.generated and self.generated[-1] in self.request.stop_tokens:
+            return Finished(self.request.id, "stop")
+        if self.started and len(self.generated) >= self.request.max_tokens:
+            return Finished(self.request.id, "length")
+        return None
+
+
+class Flights:
+    """One model's unfinished requests, oldest first, and which of them its worker has."""
+
+    def __init__(self) -> None:
+        self._all: dict[Flight, None] = {}
+        self._submitted: dict[str, Flight] = {}
+        self._send: Callable[[Command], None] | None = None
+        self._tickets = itertools.count(1)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    @property
+    def submitted(self) -> int:
+        return len(self._submitted)
+
+    def add(self, flight: Flight) -> None:
+        self._all[flight] = None
+        try:
+            self._dispatch()
+        except OverflowError:  # MessagePack's integers have 64 bits
+            self.fail(flight, ApiError(400, "A number in the request is too large", code="invalid_value"))
+
+    def remove(self, flight: Flight) -> None:
+        if flight in self._all:
+            del self._all[flight]
+            self._withdraw(flight)
+            self._dispatch()
+
+    def fail(self, flight: Flight, error: ApiError) -> None:
+        flight.updates.put_nowait(error)
+        self.remove(flight)
+
+    def fail_all(self, error: ApiError) -> None:
+        flights, self._all = self._all, {}
+        for flight in flights:
+            self._withdraw(flight)
+            flight.updates.put_nowait(error)
+
+    def attach(self, send: Callable[[Command], None]) -> None:
+        self._send = send
+        self._dispatch()
+
+    def detach(self, tickets: tuple[str, ...] = ()) -> list[Flight]:
+        """The worker is gone. Returns the unfinished requests among `tickets`."""
+        active = [self._submitted[ticket] for ticket in tickets if ticket in self._submitted]
+        self._send, self._submitted = None, {}
+        for flight in list(self._all):
+            flight.ticket = None
+            if ending := flight.ending():
+                flight.updates.put_nowait(ending)
+                del self._all[flight]
+        return [flight for flight in active if flight in self._all]
+
+    def announce_resume(self) -> None:
+        for flight in self._all:
+            flight.updates.put_nowait(Resumed(flight.request.id))
+
+    def deliver(self, event: RequestEvent) -> None:
+        if (flight := self._submitted.get(event.id)) is None:
+            return  # cancelled while this was on its way
+        if isinstance(event, Tokens):
+            suspect = flight.record.suspect
+            flight.generated += event.tokens
+            flight.record.advanced(len(event.tokens))
+            flight.updates.put_nowait(replace(event, id=flight.request.id))
+            if suspect and not flight.record.suspect and not flight.ending():
+                self._dispatch()
+        elif isinstance(event, Started):
+            if not flight.started:  # a resume's cache hit is not the client's
+                flight.started = True
+                flight.updates.put_nowait(replace(event, id=flight.request.id))
+        else:
+            del self._submitted[event.id]
+            flight.ticket = None
+            last = _error(event) if isinstance(event, Failed) else replace(event, id=flight.request.id)
+            flight.updates.put_nowait(last)
+            self.remove(flight)
+
+    def _dispatch(self) -> None:
+        """Gives the worker every request; or, while there are suspects, one of those alone."""
+        if self._send is None:
+            return
+        wanted = list(self._all)
+        if suspects := [flight for flight in wanted if flight.record.suspect]:
+            wanted = [min(suspects, key=lambda flight: (flight.ticket is None, flight.record.lone))]
+            for flight in [other for other in self._submitted.values() if other is not wanted[0]]:
+                self._withdraw(flight)
+        for flight in wanted:
+            if flight.ticket is None:
+                # A new id each time, so that late events of a withdrawn run are not taken for this one's.
+                ticket = f"{flight.request.id}/{next(self._tickets)}"
+                self._send(Submit(replace(flight.request, id=ticket, generated=list(flight.generated))))
+                flight.ticket, self._submitted[ticket] = ticket, flight
+
+    def _withdraw(self, flight: Flight) -> None:
+        if flight.ticket is not None and self._send is not None:
+            del self._submitted[flight.ticket]
+            self._send(Cancel(flight.ticket))
+        flight.ticket = None
+
+
+def _error(event: Failed) -> ApiError:
+    if event.cause == "internal":
+        return ApiError(500, event.message, code="engine_error")
+    return ApiError(400, event.message, code="context_length_exceeded" if event.cause == "context" else None)

@@ -1,24 +1,264 @@
-"""The pool's interface."""
+"""Loads models on demand inside one memory budget, and lends them to requests."""
 
-from collections.abc import AsyncGenerator
-from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
 
-from paceline.engines.messages import Finished, Ready, Request, Started, Tokens
-from paceline.server.pool.catalog import Served
-from paceline.server.pool.flight import Resumed
+from paceline.config.settings import ConfigError, Settings
+from paceline.config.values import format_bytes
+from paceline.server.errors import ApiError
+from paceline.server.pool import hub
+from paceline.server.pool.catalog import Catalog, Served
+from paceline.server.pool.flight import NO_RETRY
+from paceline.server.pool.lease import Lease, Slot
+from paceline.server.pool.memory import default_budget, machine_bytes
+from paceline.server.pool.process import Spare
+from paceline.server.pool.reports import CrashReports
+from paceline.server.pool.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.5
+_SPARE_AFTER_S = 3.0  # of quiet, so that its imports slow no answer
 
 
-class Lease(Protocol):
+class Pool:
+    def __init__(self, settings: Settings, fetch: Callable[[str], Path] = hub.fetch) -> None:
+        """Needs no event loop. Raises ConfigError if a model named in the settings cannot be served."""
+        self._settings = settings
+        self.budget = default_budget() if settings.memory_bytes is None else settings.memory_bytes
+        if self.budget > machine_bytes():
+            log.warning("memory_bytes is more than the %s available here", format_bytes(machine_bytes()))
+        self.catalog = Catalog(settings, self.budget, fetch)
+        self.reports = CrashReports(settings.home / "crashes", settings.recovery.crash_reports)
+        self.spare = Spare()
+        self.started = False  # the models named at start have all been ready
+        self.closed: ApiError | None = None
+        self._slots: dict[str, Slot] = {}
+        self._preloads = [e for e in self.catalog.entries.values() if e.options.preload or e.options.pinned]
+        for entry in self._preloads:
+            if entry.plan.least > self.budget:
+                raise ConfigError(self._too_large(self._slot(entry.id), []).message)
+        if (least := sum(entry.plan.least for entry in self._preloads)) > self.budget:
+            each = ", ".join(f"{entry.id} {format_bytes(entry.plan.least)}" for entry in self._preloads)
+            raise ConfigError(
+                f"The models to load at start need {format_bytes(least)} together ({each}),"
+                f" and the memory budget is {format_bytes(self.budget)}"
+            )
+        if self._preloads:
+            self.spare.fill()  # its imports run beside the front end's own
+
+    def resolve(self, name: str | None) -> Served:
+        """Raises ApiError for a name that is not served. None is the default model."""
+        return self.catalog.resolve(name)
+
+    def listing(self) -> list[Served]:
+        return self.catalog.listing()
+
+    def slots(self) -> list[Slot]:
+        return [self._slot(name) for name in self.catalog.entries]
+
+    def slot(self, name: str | None) -> Slot:
+        return self._slot(self.resolve(name).model_id)
+
     @property
-    def ready(self) -> Ready: ...
+    def reserved(self) -> int:
+        return sum(slot.reserved for slot in self._slots.values())
 
-    def generate(self, request: Request) -> AsyncGenerator[Started | Tokens | Finished | Resumed, None]: ...
+    @asynccontextmanager
+    async def lease(self, served: Served) -> AsyncIterator[Lease]:
+        """Waits until the model can answer, loading it if need be. Raises ApiError."""
+        slot, priority = self._slot(served.model_id), served.defaults.priority or 0
+        self._admit(slot, priority)
+        lease = Lease(slot.supervisor, priority)
+        slot.leases.append(lease)
+        try:
+            self._arrange()
+            await lease.settled.wait()
+            if lease.error is not None:
+                raise lease.error
+            yield lease
+        finally:
+            # No await from here on: this also runs in a task that is being cancelled.
+            slot.leases.remove(lease)
+            lease.refuse(ApiError(499, "The request was closed"))
+            slot.used = time.monotonic()
+            self._arrange()
 
+    async def load(self, name: str) -> None:
+        async with self.lease(self.resolve(name)):
+            pass
 
-class Pool(Protocol):
-    def resolve(self, name: str | None) -> Served: ...
+    async def unload(self, name: str) -> None:
+        """Running requests finish first. Later ones wait, and then load the model again."""
+        slot = self.slot(name)
+        done = slot.unloading = slot.unloading or asyncio.Event()
+        self._arrange()
+        await done.wait()
 
-    def listing(self) -> list[Served]: ...
+    async def pin(self, name: str, pinned: bool) -> None:
+        """A pinned model is loaded, and is never evicted or unloaded for being idle."""
+        if pinned:
+            async with self.lease(self.resolve(name)):
+                self.slot(name).pinned = True
+        else:
+            self.slot(name).pinned = False
+            self._arrange()
 
-    def lease(self, served: Served) -> AbstractAsyncContextManager[Lease]: ...
+    async def preload(self) -> None:
+        """Loads the models named at start. Raises ApiError if one never can be."""
+        for entry in self._preloads:
+            while True:
+                try:
+                    await self.load(entry.id)
+                    break
+                except ApiError as error:
+                    if error.status not in (429, 503):
+                        raise
+                    await asyncio.sleep(_TICK_S)
+        self.started = True
+
+    async def tend(self) -> None:
+        """Runs for as long as the server does: idle unloads, time-outs and the spare worker."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = time.monotonic()
+            for slot in self._slots.values():
+                idle = slot.supervisor.state == "ready" and not slot.leases and not slot.pinned
+                if idle and 0 < slot.idle_unload_s <= now - slot.used:
+                    log.info("Unloading %s: idle for %g s", slot.id, slot.idle_unload_s)
+                    slot.supervisor.stop()
+                for lease in slot.waiting:
+                    if now - lease.since > self._settings.load_wait_s:
+                        message = f"{slot.id} is waiting for memory that running requests still hold"
+                        lease.refuse(ApiError(503, message, code="model_busy", headers={"Retry-After": "10"}))
+            self._tend_spare(now)
+
+    def refuse_all(self) -> None:
+        """Ends every request with an error that its client can see."""
+        self.closed = ApiError(
+            503, "The server is shutting down", code="shutdown", headers={"Retry-After": "5"}
+        )
+        for slot in self._slots.values():
+            for lease in slot.leases:
+                lease.refuse(self.closed)
+
+    async def close(self) -> None:
+        self.refuse_all()
+        self.spare.discard()
+        for slot in self._slots.values():
+            slot.supervisor.stop()
+        await asyncio.gather(*(self.unload(name) for name in self._slots))
+
+    def _slot(self, name: str) -> Slot:
+        if name not in self._slots:
+            entry = self.catalog.entries[name]
+            supervisor = Supervisor(entry, self._settings, self.spare, self.reports, self._arrange)
+            self._slots[name] = Slot(supervisor, entry.options.pinned, entry.options.idle_unload_s)
+        return self._slots[name]
+
+    def _admit(self, slot: Slot, priority: int) -> None:
+        entry = slot.supervisor.entry
+        if error := self.closed or (
+            slot.supervisor.refusal() if slot.supervisor.state == "backoff" else None
+        ):
+            raise ApiError(error.status, error.message, code=error.code, headers=error.headers)
+        # Lower priorities do not count, so a queue full of agent jobs does not turn a voice command away.
+        if (
+            sum(lease.priority >= priority for lease in slot.leases)
+            >= entry.max_parallel + entry.options.max_queue
+        ):
+            message = (
+                f"The queue of {slot.id} is full: it runs {entry.max_parallel} requests at a time"
+                f" and holds {entry.options.max_queue} more"
+            )
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+
+    def _arrange(self) -> None:
+        """Brings workers and leases in line with what is wanted now. Called after every change.
+
+        It keeps no state of its own, so a request that leaves takes its claim on memory with it.
+        """
+        slots = list(self._slots.values())
+        for slot in slots:
+            self._settle(slot)
+            if slot.unloading and not slot.reserved:
+                slot.unloading.set()
+                slot.unloading = None
+
+        leaving = {slot for slot in slots if slot.unloading or slot.supervisor.state == "unloading"}
+        wanted = [slot for slot in slots if slot.waiting and not slot.reserved]
+        for slot in sorted(wanted, key=lambda s: min((-lease.priority, lease.since) for lease in s.waiting)):
+            if victims := self._make_room(slot, leaving):
+                leaving |= victims
+                break  # later loads would take the memory that this one waits for
+
+        for slot in slots:
+            if slot in leaving:
+                if not slot.busy and slot.supervisor.state != "unloading":
+                    slot.supervisor.stop()
+            elif slot.reserved:
+                self._grant(slot)
+
+    def _grant(self, slot: Slot) -> None:
+        for lease in slot.waiting:
+            lease.granted, slot.used = True, time.monotonic()
+        self._settle(slot)
+
+    def _settle(self, slot: Slot) -> None:
+        refusal = slot.supervisor.refusal()
+        for lease in slot.leases:
+            if lease.granted and not lease.settled.is_set():
+                if refusal is not None:
+                    lease.refuse(refusal)
+                elif slot.supervisor.state == "ready":
+                    lease.settled.set()
+
+    def _make_room(self, slot: Slot, leaving: set[Slot]) -> set[Slot]:
+        """Starts the model or refuses its requests; or else returns the models that must go first."""
+        plan = slot.supervisor.entry.plan
+        resident = [other for other in self._slots.values() if other.reserved]
+        pinned = [other for other in resident if other.pinned and other not in leaving]
+        free = self.budget - self.reserved
+        if plan.least <= free:
+            # Models that are due at start each keep their least, or the first would crowd out the rest.
+            due = [] if self.started else [e for e in self._preloads if not self._slot(e.id).reserved]
+            memory = plan.within(free - sum(e.plan.least for e in due if e.id != slot.id))
+            log.info("Loading %s, with %s of memory", slot.id, format_bytes(memory.total))
+            slot.supervisor.start(memory)
+            self._grant(slot)
+            return set()
+        if plan.least > self.budget - sum(other.reserved for other in pinned):
+            for lease in slot.waiting:
+                lease.refuse(self._too_large(slot, pinned))
+            return set()
+        victims: set[Slot] = set()
+        for other in sorted(resident, key=lambda s: (s not in leaving, s.busy, s.used)):
+            if free < plan.least and other not in pinned:
+                victims.add(other)
+                free += other.reserved
+        return victims
+
+    def _too_large(self, slot: Slot, pinned: list[Slot]) -> ApiError:
+        held = "".join(
+            f", of which the pinned {other.id} holds {format_bytes(other.reserved)}" for other in pinned
+        )
+        message = (
+            f"{slot.id} does not fit in memory: it needs {slot.supervisor.entry.plan.describe_least()},"
+            f" and the budget is {format_bytes(self.budget)}{held}."
+            " Use a smaller or quantised model, lower max_context, or raise memory_bytes"
+        )
+        return ApiError(507, message, code="insufficient_memory", headers=NO_RETRY)
+
+    def _tend_spare(self, now: float) -> None:
+        slots = self._slots.values()
+        if not self._settings.recovery.spare_worker or self.closed or not self.reserved:
+            self.spare.discard()
+            return
+        quiet = all(not slot.leases and now - slot.used >= _SPARE_AFTER_S for slot in slots)
+        settled = all(slot.supervisor.state not in ("loading", "restarting", "backoff") for slot in slots)
+        if settled and (quiet or any(slot.supervisor.restarts for slot in slots)):
+            self.spare.fill()

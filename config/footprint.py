@@ -1,0 +1,91 @@
+"""How much memory a model will take, known before it is loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline.config.checkpoint import Checkpoint
+from paceline.config.settings import ModelOptions
+
+_SCALE_BITS = 0.5  # a 16-bit scale and bias for each group of 64 values
+_GROWTH = 1.125  # key-value buffers grow by an eighth at a time
+_INTERPRETER_BYTES = 192 * 2**20
+_CHUNK_TOKENS = 512
+_ACTIVATIONS = 32  # live values in a pass, for each token, in units of the hidden size
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    drafters: int
+    process: int  # the interpreter, its libraries and one pass's activations
+    token: int  # for each token of each request, drafters included
+    state: int  # for each request: recurrent layers
+
+    @property
+    def fixed(self) -> int:
+        return self.weights + self.drafters + self.process
+
+    def request(self, tokens: int) -> int:
+        return self.state + tokens * self.token
+
+    def tokens_in(self, size: int) -> int:
+        return max(0, size - self.state) // self.token
+
+
+def footprint(model: Checkpoint, drafters: Sequence[Checkpoint], options: ModelOptions) -> Footprint:
+    wide = 4 if _is_float32(model) else 2
+    hidden = model.number("hidden_size", "n_embd", "d_model")
+    layers, recurrent = _layers(model)
+    value_bytes = (options.kv_bits + _SCALE_BITS) / 8 if options.kv_bits else wide
+    token = (layers - recurrent) * _key_values(model) * value_bytes
+    for drafter in drafters:  # each keeps its own keys and values, and the features it has yet to read
+        own = _layers(drafter)[0] * _key_values(drafter) if drafter.kind == "dflash" else _key_values(model)
+        token += ((own or layers * _key_values(model)) + hidden) * wide
+    if model.has_mtp:
+        token += (_key_values(model) + hidden) * wide
+
+    keys = model.number("linear_num_key_heads") * model.number("linear_key_head_dim")
+    values = model.number("linear_num_value_heads") * model.number("linear_value_head_dim")
+    window = (2 * keys + values) * model.number("linear_conv_kernel_dim") * wide
+    state = recurrent * (values * model.number("linear_key_head_dim") * 4 + window)  # float32
+    return Footprint(
+        weights=_weights(model, options.quantize),
+        drafters=sum(_weights(drafter, options.draft_quantize) for drafter in drafters),
+        process=_INTERPRETER_BYTES + _CHUNK_TOKENS * _ACTIVATIONS * hidden * 4,
+        token=max(1, round(token * _GROWTH)),
+        state=2 * state,  # a drafted round keeps the state before it, to roll back
+    )
+
+
+def _is_float32(model: Checkpoint) -> bool:
+    norms = [tensor for tensor in model.tensors if tensor.name.endswith("norm.weight")]
+    return bool(norms) and all(tensor.size == 4 * tensor.count for tensor in norms)
+
+
+def _layers(model: Checkpoint) -> tuple[int, int]:
+    """All layers, and the recurrent ones among them."""
+    layers = model.number("num_hidden_layers", "n_layer", "num_layers", "n_layers")
+    if isinstance(kinds := model.text_config.get("layer_types"), list):
+        return layers, kinds.count("linear_attention")
+    interval = model.number("full_attention_interval")
+    return layers, layers - layers // interval if interval else 0
+
+
+def _key_values(model: Checkpoint) -> int:
+    """Values cached for one token in one attention layer."""
+    heads = model.number("num_attention_heads", "n_head", "n_heads") or 1
+    width = model.number("head_dim") or model.number("hidden_size", "n_embd", "d_model") // heads
+    return 2 * (model.number("num_key_value_heads") or heads) * width
+
+
+def _weights(checkpoint: Checkpoint, bits: int | None) -> int:
+    if bits is None or any(tensor.name.endswith(".scales") for tensor in checkpoint.tensors):
+        return sum(tensor.size for tensor in checkpoint.tensors)
+    total = 0.0
+    for tensor in checkpoint.tensors:
+        tower = "visual" in tensor.name or "vision" in tensor.name
+        if len(tensor.shape) < 2 or tensor.shape[-1] % 32 or tower:
+            total += tensor.size
+        else:
+            total += tensor.count * (bits + _SCALE_BITS * (2 if tensor.shape[-1] % 64 else 1)) / 8
+    return round(total)

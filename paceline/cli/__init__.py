@@ -1,0 +1,59 @@
+"""The `paceline` program. Each command is a module here, with a function or a Typer app of its own name.
+
+Only the module of the command that was asked for is imported, and it imports what is slow inside its
+function, so that `--help` and a server's start stay quick.
+"""
+
+import importlib
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from paceline import __version__
+
+COMMANDS = [
+    "serve",
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"paceline {__version__}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """An OpenAI-compatible inference server on MLX whose answers survive crashes."""
+
+
+def main() -> None:
+    from paceline.config.settings import ConfigError
+
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_program)
+    for name in [name for name in COMMANDS if name in sys.argv[1:2]] or COMMANDS:
+        command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("paceline").setLevel(logging.INFO)
+    try:
+        app(prog_name="paceline")
+    except ConfigError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,113 @@
+"""`paceline serve`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from paceline.config.features import Feature
+
+log = logging.getLogger(__name__)
+
+_PLACE = "HUB_ID_OR_FOLDER"
+
+
+def serve(
+    context: typer.Context,
+    model: Annotated[
+        list[str] | None, Option(metavar=_PLACE, help="The model to load at start; downloaded if need be.")
+    ] = None,
+    model_dir: Annotated[
+        list[str] | None, Option(metavar="DIR", help="A folder of models, loaded on demand. Repeatable.")
+    ] = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Settings. Default: paceline.toml, here or in PACELINE_HOME."),
+    ] = None,
+    host: Annotated[str | None, Option(metavar="ADDRESS", help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(metavar="N", help="Default: 8000. 0 is any free port.")] = None,
+    draft_model: Annotated[
+        list[str] | None, Option(metavar=_PLACE, help="A DFlash drafter or MTP head for --model. Repeatable.")
+    ] = None,
+    draft_kind: Annotated[
+        str | None, Option(metavar="dflash|mtp", help="Optional: the checkpoint says what it is.")
+    ] = None,
+    draft_tokens: Annotated[
+        str | None, Option(metavar="auto|N", help="Tokens drafted a round. Default: auto, by measured speed.")
+    ] = None,
+    enable_thinking: Annotated[
+        bool | None,
+        Option(
+            "--enable-thinking/--no-enable-thinking",
+            help="For requests that do not say. Default: the model's.",
+        ),
+    ] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="4|8", help="Quantise an unquantised model at load.")
+    ] = None,
+    kv_bits: Annotated[str | None, Option(metavar="4|8", help="Quantise the key-value cache.")] = None,
+    api_key: Annotated[
+        str | None,
+        Option(metavar="KEY", help="Required on every route but /health. Or set PACELINE_API_KEY."),
+    ] = None,
+    disable: Annotated[
+        list[str] | None, Option(metavar="FEATURE", help=f"One of {', '.join(Feature)}. Repeatable.")
+    ] = None,
+    max_context: Annotated[
+        int | None, Option(metavar="N", help="Tokens of prompt and answer. Default: the model's, if it fits.")
+    ] = None,
+    max_parallel: Annotated[int | None, Option(metavar="N", help="Requests run at once. Default: 8.")] = None,
+    memory_bytes: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="For all models, such as 24GiB. Default: 75% of the machine's."),
+    ] = None,
+    deterministic: Annotated[
+        bool | None, Option("--deterministic", help="Make a seed repeat on a GPU too, at a cost in speed.")
+    ] = None,
+    wired_memory: Annotated[
+        bool | None, Option("--wired-memory", help="On macOS, keep the weights from being paged out.")
+    ] = None,
+    log_level: Annotated[str | None, Option(metavar="LEVEL", help="debug, info, warning or error.")] = None,
+    parent: Annotated[int | None, Option(hidden=True, help="Exit when this parent process does.")] = None,
+) -> None:
+    """Serve models over OpenAI's API.
+
+    Settings come from flags, then PACELINE_* variables, then paceline.toml.
+    """
+    from paceline.config.load import load_settings
+    from paceline.config.settings import ConfigError, Settings
+    from paceline.server.listener import answering_503, listen, url_of
+    from paceline.server.pool import Pool, hub
+
+    if model and len(model) > 1:
+        raise ConfigError("--model is given more than once; for several models use --model-dir or --config")
+    flags = {
+        key: value for key, value in context.params.items() if key in Settings.model_fields and value != ()
+    }
+    settings = load_settings(flags | {"model": model[0] if model else None}, config)
+    logging.getLogger("paceline").setLevel(settings.log_level.upper())
+    if settings.log_level == "debug":
+        logging.getLogger("uvicorn").setLevel(logging.INFO)
+
+    listener = listen(settings.host, settings.port)
+    print(f"Listening on {url_of(listener)}", flush=True)
+    bound = listener.getsockname()[0]
+    if settings.api_key is None and not bound.startswith("127.") and bound != "::1":
+        log.warning("Anyone who can reach %s can use the models; --api-key prevents that", settings.host)
+
+    def fetch(location: str) -> Path:
+        if found := hub.find(location):
+            return found
+        with answering_503(listener):
+            return hub.download(location)
+
+    pool = Pool(settings, fetch)
+    try:
+        from paceline.server.run import run  # only now, so that the first worker's imports run beside it
+
+        if not run(settings, pool, listener, parent):
+            raise typer.Exit(1)
+    finally:
+        pool.spare.discard()

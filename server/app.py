@@ -1,0 +1,38 @@
+"""The ASGI application."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+
+from paceline import __version__
+from paceline.config.settings import Settings
+from paceline.server import api
+from paceline.server.admin import models
+from paceline.server.guards import Guards
+from paceline.server.pool import Pool
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    pool: Pool = app.state.pool
+    app.state.preload = asyncio.create_task(pool.preload())
+    tending = asyncio.create_task(pool.tend())
+    try:
+        yield
+    finally:
+        app.state.preload.cancel()
+        tending.cancel()
+        await pool.close()
+
+
+def create_app(settings: Settings, pool: Pool | None = None) -> FastAPI:
+    # FastAPI's two documentation pages are off because they load scripts from other sites.
+    app = FastAPI(title="Paceline", version=__version__, lifespan=_lifespan, docs_url=None, redoc_url=None)
+    app.state.settings = settings
+    app.state.pool = pool or Pool(settings)
+    api.install(app)
+    app.include_router(models.router)
+    app.add_middleware(Guards, settings=settings, respond=api.error_response)
+    return app

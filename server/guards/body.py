@@ -1,0 +1,66 @@
+"""Limits on a request's body, checked as it arrives and before any parser sees it."""
+
+from array import array
+from itertools import accumulate
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive
+
+from paceline.config.settings import Limits
+from paceline.server.errors import ApiError
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1 as signed bytes
+_OTHER = bytes(set(range(256)) - set(b'[]{}"'))
+
+
+class Nesting:
+    """The deepest nesting of JSON text that comes in pieces, without a Python step for each byte."""
+
+    def __init__(self) -> None:
+        self.deepest = 0
+        self._depth = 0
+        self._in_string = False
+        self._escape = b""  # a backslash that ended the last piece
+
+    def feed(self, piece: bytes) -> None:
+        piece = (self._escape + piece).replace(b"\\\\", b"")
+        self._escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.replace(b'\\"', b"").translate(_STEPS, _OTHER).split(b'"')
+        steps = array("b", b"".join(parts[self._in_string :: 2]))
+        self._in_string ^= len(parts) % 2 == 0
+        self.deepest = max(self.deepest, max(accumulate(steps, initial=self._depth)))
+        self._depth += sum(steps)
+
+
+async def read_body(headers: Headers, receive: Receive, limits: Limits) -> bytes:
+    def check_size(size: int) -> None:
+        if size > limits.body_bytes:
+            message = f"The request body is over the limit of {limits.body_bytes} bytes (limits.body_bytes)"
+            raise ApiError(413, message, code="request_too_large")
+
+    check_size(int(headers.get("content-length", 0)))  # the HTTP parser has checked that it is a number
+    pieces, size, nesting, more = [], 0, Nesting(), True
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        piece, more = message.get("body", b""), message.get("more_body", False)
+        size += len(piece)
+        check_size(size)
+        nesting.feed(piece)
+        if nesting.deepest > limits.nesting:
+            problem = f"The request's JSON is nested more than {limits.nesting} levels deep (limits.nesting)"
+            raise ApiError(400, problem, code="nesting_too_deep")
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+def replay(body: bytes, receive: Receive) -> Receive:
+    """Gives the body once more, then whatever follows it: the client's disconnect."""
+    pending: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def again() -> Message:
+        return pending.pop() if pending else await receive()
+
+    return again

@@ -1,0 +1,117 @@
+"""One model as configured: its files, its options, its memory, and the spec for its worker."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.config.checkpoint import Checkpoint, CheckpointError, read_checkpoint
+from paceline.config.features import Feature
+from paceline.config.footprint import footprint
+from paceline.config.settings import ConfigError, ModelSettings, Settings
+from paceline.engines.messages import DrafterSpec, EngineSpec
+from paceline.server.pool.memory import Plan, plan
+
+_DRAFTER_OPTIONS = ("draft_quantize", "draft_causal", "draft_min_probability")
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    checkpoint: Checkpoint
+    options: ModelSettings  # its own section over the top level
+    drafters: tuple[DrafterSpec, ...]
+    drafter_kinds: frozenset[str]  # that a worker will try to load
+    plan: Plan
+    notes: tuple[str, ...]  # settings that cannot apply as given, each with its reason
+
+    @property
+    def max_parallel(self) -> int:
+        single = self.options.deterministic or Feature.BATCHING in self.options.disable
+        return 1 if single else self.options.max_parallel
+
+    def spec(self, settings: Settings, memory: Plan, quarantined: frozenset[str]) -> EngineSpec:
+        options = self.options
+        on_disk = Feature.DISK_CACHE not in options.disable and settings.disk_cache_bytes > 0
+        return EngineSpec(
+            model_id=self.id,
+            path=str(self.checkpoint.path),
+            max_context=memory.context,
+            max_parallel=self.max_parallel,
+            quantize=options.quantize,
+            kv_bits=options.kv_bits,
+            drafters=self.drafters,
+            draft_tokens=None if options.draft_tokens == "auto" else options.draft_tokens,
+            draft_max_tokens=options.draft_max_tokens,
+            draft_min_probability=options.draft_min_probability,
+            draft_quantize=options.draft_quantize,
+            draft_causal=options.draft_causal,
+            disabled=frozenset(options.disable) | frozenset(map(Feature, quarantined)),
+            deterministic=options.deterministic,
+            wired_memory=options.wired_memory,
+            threads=options.threads,
+            request_bytes=memory.requests,
+            prefix_cache_bytes=memory.prefix_cache,
+            disk_cache_dir=str(settings.disk_cache_dir or settings.home / "cache") if on_disk else None,
+            disk_cache_bytes=settings.disk_cache_bytes,
+        )
+
+
+def make_entry(
+    name: str,
+    checkpoint: Checkpoint,
+    options: ModelSettings,
+    drafters: dict[str, Path],
+    budget: int,
+    alone: bool,
+) -> Entry:
+    if options.draft_kind and not drafters and not (options.draft_kind == "mtp" and checkpoint.has_mtp):
+        raise ConfigError(f"{name}: draft_kind is {options.draft_kind}, but no draft_model is named")
+    readable = []
+    for path in drafters.values():
+        try:
+            readable.append(read_checkpoint(path))
+        except CheckpointError:
+            continue  # the worker says what is wrong with it, and goes on plain
+    used = [drafter for drafter in readable if drafter.kind not in options.disable]
+    kinds = {drafter.kind for drafter in used} - {"model"} | ({"mtp"} if checkpoint.has_mtp else set())
+    cached = Feature.PREFIX_CACHE not in options.disable and not options.deterministic
+    memory = plan(
+        footprint(checkpoint, used, options), options, checkpoint.context, budget, alone=alone, cached=cached
+    )
+    return Entry(
+        id=name,
+        checkpoint=checkpoint,
+        options=options,
+        drafters=tuple(
+            DrafterSpec(name=n, path=str(p), kind=options.draft_kind) for n, p in drafters.items()
+        ),
+        drafter_kinds=frozenset(kinds - set(options.disable)),
+        plan=memory,
+        notes=tuple(_notes(checkpoint, options, memory, cached)),
+    )
+
+
+def _notes(checkpoint: Checkpoint, options: ModelSettings, memory: Plan, cached: bool) -> list[str]:
+    given, notes = options.given(), []
+    if options.max_context is None and memory.context < checkpoint.context:
+        notes.append(
+            f"the context is {memory.context} tokens, not the model's {checkpoint.context}, to fit in memory;"
+            " max_context overrides that"
+        )
+    if options.max_context is not None and options.max_context > memory.context:
+        notes.append(f"max_context={options.max_context} is cut to the model's own {memory.context}")
+    if options.request_bytes is not None and options.request_bytes < memory.requests:
+        notes.append(f"request_bytes is raised to {memory.requests}, to hold one request of max_context")
+    if options.enable_thinking and not checkpoint.thinks:
+        notes.append("enable_thinking has no effect: the model's chat template has no such switch")
+    if "max_parallel" in given and options.max_parallel > 1:
+        if options.deterministic:
+            notes.append("max_parallel has no effect: deterministic runs one request at a time")
+        elif Feature.BATCHING in options.disable:
+            notes.append("max_parallel has no effect: batching is disabled")
+    if options.prefix_cache_bytes and not cached:
+        notes.append("prefix_cache_bytes has no effect: the prefix cache is off")
+    if not options.draft_model and not checkpoint.has_mtp:
+        notes += [f"{key} has no effect: there is no drafter" for key in _DRAFTER_OPTIONS if key in given]
+    if options.pinned and options.idle_unload_s and "idle_unload_s" in given:
+        notes.append("idle_unload_s has no effect while the model is pinned")
+    return notes

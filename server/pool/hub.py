@@ -1,0 +1,67 @@
+"""From what the operator named to files on disk. No request ever reaches this module."""
+
+import logging
+import os
+import re
+from pathlib import Path
+
+from paceline.config.checkpoint import CheckpointError, read_checkpoint
+from paceline.config.settings import ConfigError
+
+log = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# Data only: a checkpoint's Python files and pickles are never fetched.
+_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_UNWANTED = ["onnx/*", "openvino/*", "original/*", "runs/*", "consolidated*"]
+
+
+def is_hub_id(location: str) -> bool:
+    return bool(_HUB_ID.fullmatch(location)) and not os.path.exists(location)
+
+
+def model_id(location: str) -> str:
+    """A model's Hub id, or its folder's name."""
+    return location if is_hub_id(location) else Path(os.path.abspath(location)).name
+
+
+def find(location: str) -> Path | None:
+    """A folder or file, or a Hub id's folder in the cache; None if it has yet to be downloaded."""
+    if not is_hub_id(location):
+        path = Path(os.path.abspath(os.path.expanduser(location)))
+        if not os.path.exists(path):
+            raise ConfigError(f"{location} is neither a folder that exists nor a Hub id such as owner/name")
+        return path
+    from huggingface_hub import snapshot_download  # slow to import
+
+    try:
+        path = Path(
+            snapshot_download(
+                location, allow_patterns=_WANTED, ignore_patterns=_UNWANTED, local_files_only=True
+            )
+        )
+        whole = read_checkpoint(path).kind != "model" or any(path.glob("tokenizer*"))
+    except (OSError, ValueError, CheckpointError):
+        return None
+    return path if whole else None
+
+
+def download(hub_id: str) -> Path:
+    """Fetches what the cache lacks of the newest revision, with a progress bar on stderr."""
+    from huggingface_hub import errors, snapshot_download
+
+    log.info("Downloading %s", hub_id)
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
+    except errors.GatedRepoError:
+        reason = "it is gated: accept its terms on the Hub, then run `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        reason = "there is no such folder, and the Hub has no such model (a private one needs HF_TOKEN)"
+    except Exception as error:  # the Hub's client lets the errors of several transports through
+        reason = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+    raise ConfigError(f"Cannot download {hub_id}: {reason}")
+
+
+def fetch(location: str) -> Path:
+    """The files of a folder or a Hub id, downloaded if need be. Raises ConfigError."""
+    return find(location) or download(location)

@@ -1,0 +1,90 @@
+"""A request's hold on a model, and the pool's record of each model's users."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+
+from paceline.engines.messages import Finished, Ready, Request
+from paceline.server.errors import ApiError
+from paceline.server.pool.flight import Flight, Resumed, Update
+from paceline.server.pool.supervisor import Supervisor
+
+
+class Lease:
+    """While one is granted, its model is neither unloaded nor evicted."""
+
+    def __init__(self, supervisor: Supervisor, priority: int) -> None:
+        self.priority = priority
+        self.since = time.monotonic()
+        self.granted = False
+        self.error: ApiError | None = None
+        self.settled = asyncio.Event()  # the model can answer, or `error` says why not
+        self._supervisor = supervisor
+        self._restarts = supervisor.restarts
+        self._flights: set[Flight] = set()
+
+    @property
+    def ready(self) -> Ready:
+        """Of the latest worker: the engine changes when a drafter is quarantined."""
+        assert self._supervisor.ready is not None
+        return self._supervisor.ready
+
+    async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
+        """One Started, Tokens, then Finished, with a Resumed for each worker lost on the way.
+
+        Raises ApiError. Closing the generator cancels the work.
+        """
+        if error := self.error or self._supervisor.refusal():
+            raise error
+        flight = Flight(request)
+        for _ in range(self._supervisor.restarts - self._restarts):  # lost while it waited for the load
+            flight.updates.put_nowait(Resumed(request.id))
+        self._flights.add(flight)
+        try:
+            self._supervisor.flights.add(flight)
+            while True:
+                update = await flight.updates.get()
+                if isinstance(update, ApiError):
+                    raise update
+                yield update
+                if isinstance(update, Finished):
+                    return
+        finally:
+            self._flights.discard(flight)
+            self._supervisor.flights.remove(flight)
+
+    def refuse(self, error: ApiError) -> None:
+        """Ends the wait, and whatever runs under this lease, with `error`."""
+        self.error = error
+        self.settled.set()
+        for flight in self._flights:
+            self._supervisor.flights.fail(flight, error)
+
+
+@dataclass(eq=False)
+class Slot:
+    """One model's place in the pool."""
+
+    supervisor: Supervisor
+    pinned: bool
+    idle_unload_s: float  # 0 is never
+    leases: list[Lease] = field(default_factory=list)  # oldest first, granted or not
+    used: float = 0.0  # when a lease last began or ended
+    unloading: asyncio.Event | None = None  # an unload was asked for; set when it is done
+
+    @property
+    def id(self) -> str:
+        return self.supervisor.entry.id
+
+    @property
+    def reserved(self) -> int:
+        return self.supervisor.memory.total if self.supervisor.memory else 0
+
+    @property
+    def busy(self) -> bool:
+        return any(lease.granted for lease in self.leases)
+
+    @property
+    def waiting(self) -> list[Lease]:
+        return [lease for lease in self.leases if not lease.granted and lease.error is None]

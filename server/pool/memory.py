@@ -1,0 +1,117 @@
+"""The memory budget, and each model's share of it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+from paceline.config.footprint import Footprint
+from paceline.config.settings import ModelOptions
+from paceline.config.values import format_bytes
+
+_MACHINE_SHARE = 0.75  # the rest is for the system and the front end; Metal's own limit is about the same
+_SHARED_ROOM = 0.25  # of what its weights leave, for the caches of a model that has neighbours
+_REQUEST_SHARE = 0.75  # of a model's caches; the prefix cache has the rest
+_USEFUL_CONTEXT = 32_768  # a default context is cut below this only when the whole budget is too small
+_LEAST_CONTEXT = 2048
+_SNAPSHOTS = 4  # of recurrent state, for each cached request
+_LEAST_WANTED = 32 * 2**20
+
+
+def machine_bytes(root: Path = Path("/")) -> int:
+    """Physical memory, or the tightest limit of this process's control groups (v1 or v2)."""
+    limits = [psutil.virtual_memory().total]
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, file = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        # In a container the group's own folder is mounted at the top, which is its last parent.
+        for folder in (PurePosixPath(group), *PurePosixPath(group).parents):
+            text = _read(root / "sys/fs/cgroup" / mount / folder.relative_to("/") / file).strip()
+            limits += [int(text)] if text.isdecimal() else []
+    return min(limits)
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
+
+
+def default_budget() -> int:
+    return int(machine_bytes() * _MACHINE_SHARE)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one worker may use. Its caches can shrink to `least_*`, to spare a neighbour its eviction."""
+
+    footprint: Footprint
+    context: int
+    requests: int
+    prefix_cache: int
+    least_requests: int
+    least_prefix_cache: int
+
+    @property
+    def total(self) -> int:
+        return self.footprint.fixed + self.requests + self.prefix_cache
+
+    @property
+    def least(self) -> int:
+        return self.footprint.fixed + self.least_requests + self.least_prefix_cache
+
+    def within(self, size: int) -> "Plan":
+        """This plan, with its caches cut towards their least until it takes at most `size`."""
+        if self.total <= size or self.total == self.least:
+            return self
+        spare, slack = max(0, size - self.least), self.total - self.least
+        return replace(
+            self,
+            requests=self.least_requests + (self.requests - self.least_requests) * spare // slack,
+            prefix_cache=self.least_prefix_cache
+            + (self.prefix_cache - self.least_prefix_cache) * spare // slack,
+        )
+
+    def describe_least(self) -> str:
+        parts = {
+            "weights": self.footprint.weights,
+            "drafters": self.footprint.drafters,
+            f"requests with a context of {self.context} tokens": self.least_requests,
+            "prefix cache": self.least_prefix_cache,
+            "the process": self.footprint.process,
+        }
+        listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
+        return f"{format_bytes(self.least)} ({listed})"
+
+
+def plan(
+    size: Footprint, options: ModelOptions, own_context: int, budget: int, *, alone: bool, cached: bool
+) -> Plan:
+    """Sizes what the settings leave open. The result's `least` exceeds `budget` if the model cannot fit."""
+    set_requests = options.request_bytes
+    set_prefix = options.prefix_cache_bytes if cached else 0
+    room = max(0, budget - size.fixed - (set_prefix or 0))
+    request_share = _REQUEST_SHARE if set_prefix is None else 1.0
+    share = int(room * (1.0 if alone else _SHARED_ROOM))
+
+    if options.max_context is not None:
+        context = options.max_context
+    elif set_requests is not None:
+        context = size.tokens_in(set_requests)
+    else:
+        useful = min(_USEFUL_CONTEXT, size.tokens_in(int(room * request_share)))
+        context = max(size.tokens_in(int(share * request_share)), useful, _LEAST_CONTEXT)
+    context = max(1, min(context, own_context))
+
+    one = size.request(context)
+    wanted = max(options.max_parallel * one, _LEAST_WANTED)
+    requests = max(one, min(wanted, int(share * request_share)) if set_requests is None else set_requests)
+    least_requests = one if set_requests is None else requests
+    if set_prefix is not None:
+        return Plan(size, context, requests, set_prefix, least_requests, set_prefix)
+    wanted = max(8 * (one + _SNAPSHOTS * size.state), _LEAST_WANTED)
+    prefix = min(wanted, max(share - requests, requests // 3), max(0, room - requests))
+    return Plan(size, context, requests, prefix, least_requests, min(prefix, one))

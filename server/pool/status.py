@@ -1,0 +1,116 @@
+"""What the admin API and /health say about the pool."""
+
+from typing import Literal
+
+import msgspec
+from pydantic import BaseModel
+
+from paceline.server.pool.lease import Slot
+from paceline.server.pool.pool import Pool
+from paceline.server.pool.supervisor import State
+
+
+class MemoryStatus(BaseModel):
+    """In bytes: what is reserved while the model is loaded, or else what it would ask for."""
+
+    total: int
+    weights: int
+    drafters: int
+    process: int
+    requests: int
+    prefix_cache: int
+
+
+class ModelStatus(BaseModel):
+    id: str
+    state: State
+    stage: str | None  # what the worker is doing
+    engine: str | None
+    drafters: list[str]
+    backend: str | None
+    pid: int | None
+    restarts: int
+    loads: int
+    fallbacks: list[str]  # what runs otherwise than asked, each with its reason
+    quarantine: dict[str, str]
+    notices: list[str]
+    error: str | None
+    last_crash: str | None
+    pinned: bool
+    names: list[str]
+    path: str
+    max_context: int
+    max_parallel: int
+    requests: int  # that hold or await the model
+    memory: MemoryStatus
+    report: dict[str, object] | None  # the worker's latest gauges
+
+
+class PoolStatus(BaseModel):
+    models: list[ModelStatus]
+    memory_budget: int
+    memory_reserved: int
+    spare_pid: int | None
+
+
+class Health(BaseModel):
+    status: Literal["ok", "starting", "unavailable"]
+    models: dict[str, State]
+
+
+def model_status(pool: Pool, slot: Slot) -> ModelStatus:
+    model = slot.supervisor
+    entry, life = model.entry, model.life
+    ready, plan = model.ready if model.memory else None, model.memory or entry.plan
+    quarantined = [f"{kind} is quarantined: {reason}" for kind, reason in model.blame.quarantine.items()]
+    gauges = model.report and msgspec.to_builtins(model.report)
+    return ModelStatus(
+        id=entry.id,
+        state=model.state,
+        stage=life.progress.stage if life else None,
+        engine=ready.engine if ready else None,
+        drafters=list(ready.drafters if ready else ()),
+        backend=ready.backend if ready else None,
+        pid=life.process.pid if life and life.process else None,
+        restarts=model.restarts,
+        loads=model.loads,
+        fallbacks=[*quarantined, *(ready.fallbacks if ready else ()), *entry.notes],
+        quarantine=model.blame.quarantine,
+        notices=list(model.notices),
+        error=model.error,
+        last_crash=model.last_crash,
+        pinned=slot.pinned,
+        names=[served.name for served in pool.listing() if served.model_id == entry.id],
+        path=str(entry.checkpoint.path),
+        max_context=plan.context,
+        max_parallel=entry.max_parallel,
+        requests=len(slot.leases),
+        memory=MemoryStatus(
+            total=plan.total,
+            weights=plan.footprint.weights,
+            drafters=plan.footprint.drafters,
+            process=plan.footprint.process,
+            requests=plan.requests,
+            prefix_cache=plan.prefix_cache,
+        ),
+        report={key: value for key, value in gauges.items() if key != "type"} if gauges else None,
+    )
+
+
+def pool_status(pool: Pool) -> PoolStatus:
+    pool.listing()  # looks for new folders
+    return PoolStatus(
+        models=[model_status(pool, slot) for slot in pool.slots()],
+        memory_budget=pool.budget,
+        memory_reserved=pool.reserved,
+        spare_pid=pool.spare.pid,
+    )
+
+
+def health(pool: Pool) -> Health:
+    """A restart is not an outage, since requests wait for it. No model that could answer is one."""
+    states = {slot.id: slot.supervisor.state for slot in pool.slots()}
+    broken = bool(states) and all(state in ("backoff", "failed") for state in states.values())
+    if broken or pool.closed:
+        return Health(status="unavailable", models=states)
+    return Health(status="ok" if pool.started else "starting", models=states)

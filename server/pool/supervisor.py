@@ -1,0 +1,194 @@
+"""Keeps one model's worker running, and its requests going, whatever happens to the process."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Literal
+
+from paceline.config.settings import Settings
+from paceline.engines.messages import Event, LoadFailed, Notice, Progress, Ready, Report, Tokens
+from paceline.server.errors import ApiError
+from paceline.server.pool.blame import Blame
+from paceline.server.pool.entry import Entry
+from paceline.server.pool.flight import NO_RETRY, Flights
+from paceline.server.pool.life import Life
+from paceline.server.pool.memory import Plan
+from paceline.server.pool.process import Spare
+from paceline.server.pool.reports import CrashReports
+
+log = logging.getLogger(__name__)
+
+State = Literal["unloaded", "loading", "ready", "restarting", "backoff", "unloading", "failed"]
+_KEPT_NOTICES = 20
+
+
+class Supervisor:
+    def __init__(
+        self,
+        entry: Entry,
+        settings: Settings,
+        spare: Spare,
+        reports: CrashReports,
+        changed: Callable[[], None],
+    ) -> None:
+        self.entry = entry
+        self.state: State = "unloaded"
+        self.memory: Plan | None = None  # reserved from `start` until the last worker is gone
+        self.flights = Flights()
+        self.blame = Blame(settings.recovery)
+        self.life: Life | None = None
+        self.ready: Ready | None = None  # the latest, kept across a restart
+        self.report: Report | None = None
+        self.notices: deque[str] = deque(maxlen=_KEPT_NOTICES)
+        self.error: str | None = None  # why it failed to load, or is backing off
+        self.last_crash: str | None = None
+        self.loads = self.restarts = 0
+        self._settings, self._spare, self._reports, self._changed = settings, spare, reports, changed
+        self._retry_at = 0.0
+        self._wake = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self, memory: Plan) -> None:
+        self.memory, self.state, self.error = memory, "loading", None
+        self.loads += 1
+        self.notices.clear()
+        self._task = asyncio.create_task(self._supervise(memory))
+
+    def stop(self) -> None:
+        if self.memory is not None:
+            self.state = "unloading"
+            self._interrupt()
+
+    def lift_quarantine(self) -> None:
+        """Requests in flight move to a worker that has the drafter, as they would after a crash."""
+        quarantined = bool(self.blame.quarantine)
+        self.blame.lift()
+        if quarantined and self.memory is not None and self.state != "unloading":
+            log.info("%s: the quarantine is lifted", self.entry.id)
+            self.state = "restarting"
+            self._interrupt()
+
+    def refusal(self) -> ApiError | None:
+        """What a request is told, in a state in which it cannot be served."""
+        if self.state == "failed":
+            message = f"{self.entry.id} cannot be loaded: {self.error}"
+            return ApiError(500, message, code="model_load_failed", headers=NO_RETRY)
+        if self.state == "backoff":
+            wait = max(1, math.ceil(self._retry_at - time.monotonic()))
+            message = f"{self.entry.id} keeps crashing: {self.error}. The next attempt is in {wait} s"
+            return ApiError(503, message, code="crash_loop", headers={"Retry-After": str(wait)})
+        return None
+
+    def _interrupt(self) -> None:
+        self._wake.set()
+        if self.life is not None:
+            self.life.retire()
+
+    def _enter(self, state: State) -> None:
+        if self.state != "unloading":
+            self.state = state
+        if refusal := self.refusal():
+            self.flights.fail_all(refusal)
+        self._changed()
+
+    async def _supervise(self, memory: Plan) -> None:
+        failure = None
+        try:
+            while self.state != "unloading" and failure is None:
+                failure = await self._run_worker(memory)
+        except Exception as error:  # a bug here must not leave requests waiting for ever
+            log.exception("%s: the supervisor failed", self.entry.id)
+            failure = f"internal error: {error!r}"
+        self.flights.detach()
+        self.memory = self.life = self.report = None
+        self.state, self.error = "unloaded", failure
+        if failure is None:
+            log.info("%s is unloaded", self.entry.id)
+        else:
+            log.error("%s cannot be loaded: %s", self.entry.id, failure)
+        self._enter("unloaded" if failure is None else "failed")
+
+    async def _run_worker(self, memory: Plan) -> str | None:
+        """One worker and the aftermath of its end. Returns the reason, if there should be no other."""
+        spec = self.entry.spec(self._settings, memory, frozenset(self.blame.quarantine))
+        life = self.life = Life(
+            spec, self._settings.recovery, self._handle, lambda: self.flights.submitted > 0
+        )
+        self._wake.clear()
+        await life.run(self._spare.take)
+        self.life = self.report = None
+        if life.refusal is not None:
+            return life.refusal
+        if life.crash is None:
+            self.flights.detach()
+            self.flights.announce_resume()
+        elif backoff_s := self._judge(life, life.crash):
+            self._retry_at, self.error = time.monotonic() + backoff_s, f"its worker {life.crash}"
+            log.error("%s keeps crashing; the next attempt is in %g s", self.entry.id, backoff_s)
+            self._enter("backoff")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), backoff_s)
+        else:
+            self._enter("restarting")
+        return None
+
+    def _judge(self, life: Life, how: str) -> float:
+        """Records a crash and acts on the blame for it. Returns the time to back off."""
+        name = self.entry.id
+        active = {flight.record: flight for flight in self.flights.detach(life.progress.active)}
+        # Look-up drafts run no code of their own on the device, so they are never quarantined.
+        present = set(life.ready.drafters if life.ready else self.entry.drafter_kinds)
+        drafters = sorted(present - {"lookup"} - set(life.spec.disabled))
+        report = life.report("+".join(drafters) or "plain", len(active))
+        file = self._reports.save(report)
+        self.restarts, self.last_crash = self.restarts + 1, report.id
+        log.error("%s: the worker %s (%s)%s", name, how, report.stage, f"; report: {file}" if file else "")
+
+        now = time.monotonic()
+        verdict = self.blame.crashed(now, now - (life.ready_at or now), how, drafters, active)
+        if verdict.quarantined:
+            log.warning("%s: %s is quarantined; going on without it", name, " and ".join(drafters))
+        if verdict.guilty is not None:
+            message = (
+                f"This request crashed the model's worker {verdict.guilty.crashes} times, so it was given up."
+                f" The last time, the worker {how} (crash report {report.id})"
+            )
+            log.error("%s: request %s keeps crashing the worker", name, active[verdict.guilty].request.id)
+            error = ApiError(500, message, code="request_crashed_worker", headers=NO_RETRY)
+            self.flights.fail(active[verdict.guilty], error)
+        self.flights.announce_resume()
+        return verdict.backoff_s
+
+    def _handle(self, event: Event) -> None:
+        if isinstance(event, Progress | LoadFailed):
+            return
+        if isinstance(event, Report):
+            self.report = event
+        elif isinstance(event, Notice):
+            if event.message not in self.notices:
+                self.notices.append(event.message)
+                log.warning("%s: %s", self.entry.id, event.message)
+        elif isinstance(event, Ready):
+            self._welcome(event)
+        else:
+            if isinstance(event, Tokens):
+                self.blame.worked()
+            self.flights.deliver(event)
+
+    def _welcome(self, ready: Ready) -> None:
+        assert self.life is not None and self.life.process is not None
+        process, first = self.life.process, self.state == "loading" or self.ready is None
+        log.info(
+            "%s is ready: %s engine on %s, pid %d", self.entry.id, ready.engine, ready.backend, process.pid
+        )
+        known = () if first or self.ready is None else (*self.entry.notes, *self.ready.fallbacks)
+        for reason in (*self.entry.notes, *ready.fallbacks):
+            if reason not in known:
+                log.warning("%s: %s", self.entry.id, reason)
+        self.ready, self.error = ready, None
+        self.flights.attach(process.send)
+        self._enter("ready")
