@@ -1,0 +1,202 @@
+"""The body of a chat completion request, and its translation."""
+
+import json
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from paceline.config.settings import Defaults
+from paceline.server.api.openai.common import GenerationBody
+from paceline.server.api.transport import Body
+from paceline.server.chat import Call, ChatRequest, Image, Message, Tool
+from paceline.server.chat.request import Role, Schema, effort_options, layered
+from paceline.server.errors import ApiError
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+class FunctionCall(Body):
+    name: str = ""
+    arguments: Any = ""
+
+
+class ToolCall(Body):
+    id: str = ""
+    function: FunctionCall
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Any = Field("", description="A string, or a list of text and image_url parts.")
+    reasoning_content: Any = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    refusal: str = ""
+    tool_calls: list[ToolCall] = []
+    function_call: FunctionCall | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    def message(self, where: str) -> Message:
+        calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
+        return Message(
+            _ROLES[self.role],
+            self._parts(f"{where}.content"),
+            reasoning=self.reasoning_content if isinstance(self.reasoning_content, str) else None,
+            calls=tuple(Call(c.id, c.function.name, _as_text(c.function.arguments)) for c in calls),
+            call_id=self.tool_call_id,
+            name=self.name,
+        )
+
+    def _parts(self, where: str) -> tuple[str | Image, ...]:
+        content = self.content
+        if isinstance(content, str):
+            return (content or self.refusal,)
+        items = content if isinstance(content, list) else [content]
+        parts = [_part(item) for item in items]
+        if None not in parts:
+            return tuple(part for part in parts if part is not None)
+        if _ROLES[self.role] == "tool":  # some clients send a tool's result as it is
+            return (_as_text(content),)
+        index = parts.index(None)
+        kind = items[index].get("type") if isinstance(items[index], dict) else None
+        where += f"[{index}]" if content is items else ""
+        found = f"is a malformed or unsupported '{kind!s:.40}' part" if kind else "is not a content part"
+        raise ApiError(400, f"{where} {found}. Send text or image_url.", code="invalid_value", param=where)
+
+
+def _part(item: object) -> str | Image | None:
+    match item:
+        case str():
+            return item
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
+            return Image(url)
+    return None
+
+
+class Function(Body):
+    name: str = Field(pattern=r'^[^\s<>"\\]{1,256}$')
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Name(Body):
+    name: str
+
+
+class NamedTool(Body):
+    function: Name
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool]
+
+
+class AllowedChoice(Body):
+    allowed_tools: AllowedTools
+
+
+class JsonSchema(Body):
+    definition: Schema | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+    definition: Schema | None = Field(None, alias="schema", description="Where llama.cpp's clients put it.")
+
+    def answer_schema(self) -> Schema | None:
+        if self.type == "text":
+            return None
+        schema = self.json_schema.definition if self.json_schema else self.definition
+        if schema is None and self.type == "json_schema":
+            raise ApiError(400, "response_format needs json_schema.schema.", param="response_format")
+        return {"type": "object"} if schema is None else schema
+
+
+class ChatBody(GenerationBody):
+    messages: list[ChatMessage] = Field(min_length=1)
+    tools: list[FunctionTool] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedChoice | None = None
+    parallel_tool_calls: bool = True
+    functions: list[Function] = []
+    function_call: Literal["auto", "none"] | Name | None = None
+    response_format: ResponseFormat | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    enable_thinking: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking_budget: int | None = Field(
+        None,
+        ge=-1,
+        description="The most tokens of thinking; -1 is no limit.",
+        validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "thinking_budget_tokens"),
+    )
+    preserve_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    modalities: list[Literal["text"]] = []
+
+    @property
+    def legacy(self) -> bool:
+        """The client knows only `functions`, and expects `function_call` back."""
+        return bool(self.functions) and not self.tools
+
+    def request(self) -> ChatRequest:
+        base = super().request()
+        functions = [tool.function for tool in self.tools] or self.functions
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        request = replace(
+            base,
+            messages=tuple(message.message(f"messages[{i}]") for i, message in enumerate(self.messages)),
+            continue_last=self.continue_final_message,
+            tools=tuple(Tool(f.name, f.description, f.parameters, f.strict) for f in functions),
+            parallel_calls=self.parallel_tool_calls and not self.legacy,
+            schema=self.response_format.answer_schema() if self.response_format else None,
+            options=layered(base.options, self._thinking(), effort_options(self.reasoning_effort)),
+            top_logprobs=(self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None,
+            template_kwargs=effort | self.chat_template_kwargs,
+        )
+        match choice := self.tool_choice or self.function_call or "auto":
+            case NamedTool(function=Name(name=name)) | Name(name=name):
+                return replace(request, tool_choice="required", allowed_tools=(name,), parallel_calls=False)
+            case AllowedChoice(allowed_tools=allowed):
+                names = tuple(tool.function.name for tool in allowed.tools)
+                return replace(request, tool_choice=allowed.mode, allowed_tools=names)
+        assert isinstance(choice, str)
+        return replace(request, tool_choice=choice)
+
+    def _thinking(self) -> Defaults:
+        switches: dict[str, Any] = {}
+        for key in ("enable_thinking", "preserve_thinking"):
+            value = self.chat_template_kwargs.get(key) if getattr(self, key) is None else getattr(self, key)
+            if isinstance(value, str):  # forms and templated configs give text
+                value = {"true": True, "false": False}.get(value.lower(), value)
+            if value not in (None, True, False):
+                param = f"chat_template_kwargs.{key}"
+                raise ApiError(400, f"{param} must be true or false.", code="invalid_value", param=param)
+            switches[key] = value
+        return Defaults(
+            thinking_budget=2**31 if self.thinking_budget == -1 else self.thinking_budget, **switches
+        )

@@ -1,0 +1,200 @@
+"""From a request to what the worker is asked, and to the rules by which its tokens are read."""
+
+import logging
+import secrets
+from dataclasses import dataclass
+from functools import lru_cache
+
+import msgspec
+
+from paceline.config.settings import Defaults, Limits
+from paceline.engines.messages import Request, Sampling, Thinking
+from paceline.server.chat.model import TextModel, text_model
+from paceline.server.chat.prompt import Prompt, chat_prompt, context_error, raw_prompt
+from paceline.server.chat.reader import ReadRules
+from paceline.server.chat.request import ChatRequest, layered
+from paceline.server.chat.tools.formats import GENERIC, CallFormat
+from paceline.server.chat.tools.grammar import build_grammar
+from paceline.server.chat.tools.parser import CallRules
+from paceline.server.errors import ApiError
+from paceline.server.pool import Served
+
+log = logging.getLogger(__name__)
+
+_BANNED = -1e9
+_SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that seeds 1 and 2 share none
+_MAX_STOPS, _MAX_STOP_CHARS = 256, 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: TextModel
+    prompts: list[Prompt]
+    rules: ReadRules
+    work: list[Request]  # for each prompt, its n choices; without images
+
+
+def check_limits(request: ChatRequest, limits: Limits) -> None:
+    images = sum(len(message.images) for message in request.messages)
+    for key, what, count in (
+        ("messages", "messages", len(request.messages)),
+        ("tools", "tools", len(request.tools)),
+        ("n", "choices", request.choices),
+        ("images", "images", images),
+    ):
+        if count > (limit := getattr(limits, key)):
+            message = f"The request has {count} {what}; the limit is {limit} (limits.{key})."
+            raise ApiError(400, message, code="limit_exceeded", param="messages" if key == "images" else key)
+    if len(request.stop) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARS for stop in request.stop):
+        message = f"The limit is {_MAX_STOPS} stop strings of {_MAX_STOP_CHARS} characters each."
+        raise ApiError(400, message, code="limit_exceeded", param="stop")
+    if not request.messages and not request.prompts:
+        raise ApiError(400, "The request has no messages.", param="messages")
+    if request.continue_last and (len(request.messages) < 2 or request.messages[-1].role != "assistant"):
+        raise ApiError(400, "Only an assistant's answer to a message can be continued.", param="messages")
+
+
+def make_plan(served: Served, request: ChatRequest, *, fit: bool = True) -> Plan:
+    """Blocks, so run it in a thread. `fit=False` allows a prompt over the context, to count its tokens."""
+    model = text_model(served.path, served.model_id)
+    vocabulary, context = model.vocabulary, served.max_context
+    options = layered(request.options, served.defaults, model.defaults)
+    if not model.takes_images and any(message.images for message in request.messages):
+        raise no_images(served)
+    _warn_unusable(served, model, options)
+
+    call_format, calls, grammar = _settle_tools(model, request)
+    if request.prompts:
+        prompts = [raw_prompt(model, prompt, context) for prompt in request.prompts]
+    else:
+        bound = grammar is not None
+        prompts = [chat_prompt(model, request, options, call_format, context=context, constrained=bound)]
+    longest = max(len(prompt.tokens) for prompt in prompts)
+    if fit and longest >= context:
+        raise context_error(longest, context, "prompt" if request.prompts else "messages")
+
+    opener = vocabulary.added.get(call_format.start) if request.tools else None
+    banned = [opener] if opener is not None and calls is None else []
+    if model.think and options.enable_thinking is False and not request.prompts:
+        banned += _unasked_thinking(model, prompts[0])
+    sampling = _sampling(request, options, vocabulary.size, banned)
+    ceiling = served.defaults.priority or 0
+    work = [
+        Request(
+            id=secrets.token_hex(12),
+            prompt=prompt.tokens,
+            max_tokens=min(options.max_tokens or context, context - len(prompt.tokens)),
+            sampling=msgspec.structs.replace(sampling, seed=(sampling.seed + index * _SEED_STEP) % 2**64),
+            stop_tokens=() if request.ignore_eos and grammar is None else model.stop_tokens,
+            grammar=grammar,
+            thinking=_thinking(model, prompt, options, opener if calls else None),
+            top_logprobs=request.top_logprobs,
+            marks=prompt.marks,
+            priority=min(options.priority or 0, ceiling),
+            has_tools=bool(request.tools),
+            reuse=request.reuse,
+        )
+        for prompt in prompts
+        for index in range(request.n)
+    ]
+    hidden = _hidden_tokens(model, call_format if calls else GENERIC)
+    rules = ReadRules(vocabulary=vocabulary, hidden=hidden, think=model.think, calls=calls, stop=request.stop)
+    return Plan(model, prompts, rules, work)
+
+
+def no_images(served: Served) -> ApiError:
+    return ApiError(400, f"{served.name} takes no images.", code="images_not_supported", param="messages")
+
+
+def _settle_tools(model: TextModel, request: ChatRequest) -> tuple[CallFormat, CallRules | None, str | None]:
+    tools = {tool.name: tool for tool in request.tools}
+    if len(tools) < len(request.tools):
+        names = [tool.name for tool in request.tools]
+        twice = next(name for name in tools if names.count(name) > 1)
+        raise ApiError(400, f"Two tools are named '{twice}'.", param="tools")
+    if request.allowed_tools is not None:
+        if unknown := [name for name in request.allowed_tools if name not in tools]:
+            raise ApiError(400, f"tool_choice names '{unknown[0]}', which is no tool.", param="tool_choice")
+        tools = {name: tools[name] for name in request.allowed_tools}
+    required = request.tool_choice == "required"
+    if required and not tools:
+        raise ApiError(400, "tool_choice requires a call, but there are no tools.", param="tool_choice")
+
+    call_format, calls = model.call_format, None
+    if tools and request.tool_choice != "none":
+        exact = frozenset(name for name, tool in tools.items() if required or tool.strict)
+        bound = bool(exact) or request.schema is not None or request.allowed_tools is not None
+        if bound and call_format.syntax == "library":
+            call_format = GENERIC  # there is no grammar for the model's own format
+        calls = CallRules(
+            format=call_format,
+            tools=tools,
+            exact=exact,
+            required=required,
+            parallel=request.parallel_calls,
+            bound=bound,
+            first_only=request.schema is not None,
+        )
+    forbidden = call_format if request.tools and calls is None else None
+    return call_format, calls, build_grammar(calls, request.schema, forbidden, model.vocabulary.added)
+
+
+def _sampling(request: ChatRequest, options: Defaults, size: int, banned: list[int]) -> Sampling:
+    if unknown := [token for token in request.logit_bias if not 0 <= token < size]:
+        raise ApiError(400, f"Token {unknown[0]} is outside 0 to {size - 1}.", param="logit_bias")
+    given = {key: value for key, value in options if key in Sampling.__struct_fields__ and value is not None}
+    given["top_k"] = min(given.get("top_k", 0), size)
+    return Sampling(
+        seed=secrets.randbits(64) if request.seed is None else request.seed,
+        logit_bias=request.logit_bias | dict.fromkeys(banned, _BANNED),
+        **given,
+    )
+
+
+def _unasked_thinking(model: TextModel, prompt: Prompt) -> list[int]:
+    """The opening tag, where the prompt has no closed block to tell the model that thinking is off."""
+    assert model.think
+    added = model.vocabulary.added
+    return [] if added[model.think.end] in prompt.tokens[-4:] else [added[model.think.start]]
+
+
+def _thinking(model: TextModel, prompt: Prompt, options: Defaults, opener: int | None) -> Thinking | None:
+    if model.think is None or prompt.think == "closed":
+        return None
+    vocabulary = model.vocabulary
+    end = vocabulary.added[model.think.end]
+    budget = options.thinking_budget
+    return Thinking(
+        opened=prompt.think == "open",
+        start=vocabulary.added[model.think.start],
+        end=end,
+        interrupts=() if opener is None else (opener,),
+        budget=None if budget is None else min(budget, 2**31),
+        closing=(*vocabulary.encode("\n")[-1:], end),
+    )
+
+
+def _hidden_tokens(model: TextModel, call_format: CallFormat) -> frozenset[int]:
+    """Control tokens have no text, except those that the reader looks for."""
+    vocabulary = model.vocabulary
+    if call_format.syntax == "library":  # these formats are made of control tokens
+        return frozenset(model.stop_tokens)
+    tags = [
+        call_format.start,
+        call_format.end,
+        *((model.think.start, model.think.end) if model.think else ()),
+    ]
+    shown = {vocabulary.added.get(tag) for tag in tags}
+    return frozenset(vocabulary.control - shown) | frozenset(model.stop_tokens)
+
+
+def _warn_unusable(served: Served, model: TextModel, options: Defaults) -> None:
+    if options.enable_thinking and model.think is None:
+        _warn_once(f"Thinking was asked of {served.model_id}, which does not think.")
+    if options.preserve_thinking and model.template and "preserve_thinking" not in model.template.source:
+        _warn_once(f"preserve_thinking has no effect on {served.model_id}: its chat template lacks it.")
+
+
+@lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -1,0 +1,175 @@
+"""A request's prompt: rendered once, tokenised once, with the places worth a cache snapshot."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from paceline.config.settings import Defaults
+from paceline.server.chat import conversation
+from paceline.server.chat.model import TextModel
+from paceline.server.chat.request import ChatRequest, Message
+from paceline.server.chat.template import Template, TemplateRefused
+from paceline.server.chat.tools.formats import CallFormat
+from paceline.server.chat.vocabulary import SEAM, Encoded, Vocabulary
+from paceline.server.errors import ApiError
+
+ThinkState = Literal["open", "possible", "closed"]  # of the thinking, where the answer begins
+
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+_SLICE_CHARS = 2**18
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    marks: tuple[int, ...] = ()
+    think: ThinkState = "closed"
+    needs_space: bool = False  # it ends like "Assistant:", so the answer's first space is no part of it
+
+
+def raw_prompt(model: TextModel, prompt: str | list[int], context: int) -> Prompt:
+    vocabulary = model.vocabulary
+    if isinstance(prompt, str):
+        _refuse_huge(vocabulary, prompt, context, "prompt")
+        prompt = vocabulary.encode(prompt, add_special=True)
+    elif unknown := [token for token in prompt if not 0 <= token < vocabulary.size]:
+        raise ApiError(400, f"Token {unknown[0]} is outside 0 to {vocabulary.size - 1}.", param="prompt")
+    if not prompt:
+        raise ApiError(400, "The prompt is empty.", param="prompt")
+    return Prompt(prompt, marks=(len(prompt) - 1,) if len(prompt) > 1 else ())
+
+
+def chat_prompt(
+    model: TextModel,
+    request: ChatRequest,
+    options: Defaults,
+    call_format: CallFormat,
+    *,
+    context: int,
+    constrained: bool,
+) -> Prompt:
+    template = model.template
+    if template is None:
+        raise ApiError(400, "This model has no chat template. Use /v1/completions.", param="model")
+    messages = [_disarm(message, model.media_tokens) for message in request.messages]
+    begun = messages.pop().text if request.continue_last else None
+    thinks = False if begun is not None or options.thinking_budget == 0 else options.enable_thinking
+
+    variables = _variables(request, options, thinks)
+    if call_format.native:
+        variables["tools"] = [tool.declaration() for tool in request.tools] or None
+    else:
+        messages = conversation.spell_out_calls(messages)
+        if request.tools:
+            messages = conversation.describe_tools(messages, request.tools)
+    messages, text = _render(template, conversation.place_system(messages, template), variables, call_format)
+
+    positions = _mark_positions(template, model.vocabulary, messages, text)
+    ending, think = _settle_thinking(model, template, text, thinks, constrained)
+    text += ending + (begun or "")
+    _refuse_huge(model.vocabulary, text, context, "messages")
+    encoded = model.vocabulary.encode_chat(text)
+    if not encoded.tokens:
+        raise ApiError(400, "The model's chat template made an empty prompt.", param="messages")
+    return Prompt(encoded.tokens, _marks(encoded, positions), think, not (begun or text[-1].isspace()))
+
+
+def context_error(tokens: int | str, context: int, param: str) -> ApiError:
+    # Agents recognise OpenAI's wording, and shorten the conversation.
+    message = (
+        f"This model's maximum context length is {context} tokens. However, the prompt has {tokens} tokens, "
+        "and the answer needs at least one more."
+    )
+    return ApiError(400, message, code="context_length_exceeded", param=param)
+
+
+def _refuse_huge(vocabulary: Vocabulary, text: str, context: int, param: str) -> None:
+    """Counting all of a prompt many times the context would take seconds and gigabytes."""
+    if len(text) < max(8 * context, 4 * _SLICE_CHARS):
+        return
+    count = 0
+    for start in range(0, len(text), _SLICE_CHARS):
+        count += len(vocabulary.encode(text[start : start + _SLICE_CHARS]))
+        if count > 1.1 * context:  # the margin is for words cut between slices
+            raise context_error(f"at least {count}", context, param)
+
+
+def _disarm(message: Message, media_tokens: tuple[str, ...]) -> Message:
+    """Text that spells an image's placeholder, as a template's source does, must not count as an image."""
+    parts = message.parts
+    for token in media_tokens:
+        broken = token[0] + SEAM + token[1:]
+        parts = tuple(part.replace(token, broken) if isinstance(part, str) else part for part in parts)
+    return message if parts == message.parts else replace(message, parts=parts)
+
+
+def _variables(request: ChatRequest, options: Defaults, thinks: bool | None) -> dict[str, Any]:
+    variables = dict(request.template_kwargs)
+    if reserved := [key for key in _RESERVED if key in variables]:
+        raise ApiError(400, f"chat_template_kwargs cannot set '{reserved[0]}'.", param="chat_template_kwargs")
+    if thinks is not None:
+        variables["enable_thinking"] = thinks
+        variables.setdefault("thinking", thinks)  # DeepSeek's and Kimi's name for it
+    if options.preserve_thinking is not None:
+        variables["preserve_thinking"] = options.preserve_thinking
+    return variables
+
+
+def _render(
+    template: Template, messages: list[Message], variables: dict[str, Any], call_format: CallFormat
+) -> tuple[list[Message], str]:
+    try:
+        turns = conversation.to_turns(messages, short_ids=call_format.short_ids)
+        return messages, template.render(turns, variables)
+    except TemplateRefused:
+        messages = conversation.alternate(messages)
+    try:
+        return messages, template.render(conversation.to_turns(messages), variables)
+    except TemplateRefused as error:
+        message = f"The model's chat template refuses these messages: {error}"
+        raise ApiError(400, message, param="messages") from error
+
+
+def _settle_thinking(
+    model: TextModel, template: Template, text: str, thinks: bool | None, constrained: bool
+) -> tuple[str, ThinkState]:
+    """What to append to the prompt, where the template alone does not do as asked."""
+    tags = model.think
+    if tags is None:
+        return "", "closed"
+    tail = text[-100:].rstrip()
+    if tail.endswith(tags.start + tags.label):
+        return (f"\n{tags.end}\n\n", "closed") if thinks is False else ("", "open")
+    if tail.endswith(tags.end) or thinks is False:
+        return "", "closed"
+    if not constrained:
+        return "", "possible"
+    # A grammar would start at once, and leave the model no way to open its thinking.
+    if "enable_thinking" in template.source and (thinks or not tags.label):
+        return f"{tags.start}{tags.label}\n", "open"
+    return "", "closed"
+
+
+def _mark_positions(
+    template: Template, vocabulary: Vocabulary, messages: list[Message], text: str
+) -> list[int]:
+    """In characters, -1 where not found: the system message's end, the last user message, the answer's turn."""
+    to_user, to_answer = template.joints
+    user_opener = vocabulary.from_last_marker(to_user)
+    answer_opener = vocabulary.from_last_marker(to_answer.partition("<think>")[0]).rstrip()
+    answer = text.rfind(answer_opener) if answer_opener else len(text)
+    users = [message for message in messages if message.role == "user"]
+    if not users or not user_opener:
+        return [answer]
+
+    last = -1 if users[-1].images else text.rfind(user_opener + users[-1].text.strip()[:80])
+    if last < 0:
+        last = text.rfind(user_opener.rstrip())
+    if last >= 0 and messages[-1] is not users[-1]:
+        # Templates rewrite a tool loop once a new question follows it, so the next prompt parts here.
+        last = text.find(answer_opener, last + 1)
+    return [text.find(user_opener.rstrip()), last, answer]
+
+
+def _marks(encoded: Encoded, positions: list[int]) -> tuple[int, ...]:
+    lengths = {encoded.tokens_before(position) for position in positions if position > 0}
+    return tuple(sorted(length for length in lengths if 0 < length < len(encoded.tokens)))

@@ -1,0 +1,120 @@
+"""One request's choices, run on a leased worker and read into events."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import replace
+
+import msgspec
+
+from paceline.engines.messages import Finished, Logprob, Started, Tokens
+from paceline.server.chat.events import Begun, Event, Scored, TokenScore
+from paceline.server.chat.plan import Plan
+from paceline.server.chat.reader import Reader
+from paceline.server.chat.record import Record
+from paceline.server.chat.request import ChatRequest
+from paceline.server.pool import Lease, Resumed
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
+
+
+class Run:
+    def __init__(
+        self, request: ChatRequest, plan: Plan, lease: Lease, record: Record, emit: Callable[[Event], None]
+    ) -> None:
+        self._request, self._plan, self._lease = request, plan, lease
+        self._record, self._emit = record, emit
+        self._prefilled = [asyncio.Event() for _ in plan.prompts]
+
+    async def all_choices(self, images: list[bytes]) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for index in range(len(self._plan.work)):
+                    group.create_task(self._choice(index, images))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _choice(self, index: int, images: list[bytes]) -> None:
+        record = self._record
+        which, rank = divmod(index, self._request.n)
+        if rank and self._request.reuse:
+            await self._prefilled[which].wait()  # then the prompt comes from the prefix cache
+        reader = Reader(self._plan.rules, self._plan.prompts[which])
+        work = msgspec.structs.replace(self._plan.work[index], images=images)
+        started, cut, resumes = False, False, 0
+        async with aclosing(self._lease.generate(work)) as events:
+            async for event in events:
+                match event:
+                    case Started() if not started:
+                        started = True
+                        self._started(event, counts=rank == 0)
+                    case Tokens():
+                        self._prefilled[which].set()
+                        self._round(event, reader, index)
+                        if reader.satisfied:
+                            break
+                    case Resumed():
+                        resumes += 1
+                        record.resumes = max(record.resumes, resumes)
+                    case Finished():
+                        cut = event.reason == "length"
+        self._prefilled[which].set()
+        ended = reader.finish(cut=cut)
+        self._pieces(reader, index)
+        record.reasoning_tokens += reader.reasoning_tokens
+        record.engine = self._lease.ready.engine
+        if index == 0:
+            record.outcome = ended.reason
+        self._emit(replace(ended, choice=index))
+
+    def _started(self, event: Started, *, counts: bool) -> None:
+        record = self._record
+        if counts:
+            record.prompt_tokens += event.prompt_tokens
+            record.cached_tokens += event.cached_tokens
+        if record.started_at is None:
+            record.started_at = time.monotonic()
+            self._emit(Begun(event.prompt_tokens, event.cached_tokens))
+
+    def _round(self, event: Tokens, reader: Reader, index: int) -> None:
+        split = event.accepted if self._request.mark_drafts else 0
+        used = 0
+        for end, drafted in ((split, True), (len(event.tokens), False)):
+            start = used
+            # Token by token, so that a stop inside a draft counts as it would without one.
+            while used < min(end, len(event.tokens)) and not reader.satisfied:
+                reader.feed(event.tokens[used])
+                used += 1
+            if event.logprobs:
+                self._scores(event.tokens[start:used], event.logprobs[start:used], index)
+            self._pieces(reader, index, drafted=drafted)
+
+        record = self._record
+        record.last_token_at = time.monotonic()
+        if record.first_token_at is None:
+            record.first_token_at, record.first_round_tokens = record.last_token_at, used
+        record.completion_tokens += used
+        record.rounds += 1
+        if event.drafter is not None and event.drafted:
+            drafting = record.drafters[event.drafter]
+            drafting.rounds += 1
+            drafting.drafted += event.drafted
+            drafting.accepted += min(event.accepted, used)
+
+    def _pieces(self, reader: Reader, index: int, *, drafted: bool = False) -> None:
+        for piece in reader.take():
+            piece.choice, piece.drafted = index, drafted
+            self._emit(piece)
+
+    def _scores(self, tokens: list[int], logprobs: list[Logprob], index: int) -> None:
+        def score(token: int, logprob: float, top: tuple[TokenScore, ...] = ()) -> TokenScore:
+            return TokenScore(self._plan.model.vocabulary.data(token), max(_LOWEST_LOGPROB, logprob), top)
+
+        scores = [
+            score(token, entry.logprob, tuple(score(*other) for other in entry.top))
+            for token, entry in zip(tokens, logprobs, strict=True)
+            if token not in self._plan.work[index].stop_tokens
+        ]
+        if scores:
+            self._emit(Scored(scores, index))

@@ -1,0 +1,166 @@
+"""What a JSON Schema says about the arguments of a call whose values are written as bare text."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+from urllib.parse import unquote
+
+from paceline.server.chat.request import Schema
+
+# The formats that llguidance enforces.
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_KINDS = {"string", "integer", "number", "boolean", "null", "array", "object"}
+_MAX_STEPS = 512  # references can be circular, and unions multiply
+ROOT = "paceline-root"  # under $defs: the whole schema, for references from a part of it
+
+
+def kind_of(value: object) -> str:
+    names = {
+        type(None): "null",
+        bool: "boolean",
+        int: "integer",
+        float: "number",
+        str: "string",
+        list: "array",
+    }
+    return names.get(type(value), "object")
+
+
+def branches(schema: object, root: Schema) -> list[Schema]:
+    """The schema as a union, each branch with no $ref, anyOf, oneOf, allOf or list of types at its top."""
+    done: list[Schema] = []
+    pending: list[tuple[Schema, list[object]]] = [({}, [schema])]  # merged so far, and still to merge
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            break
+        merged, parts = pending.pop()
+        if not parts:
+            done.append(merged)
+            continue
+        part, *rest = parts
+        if not isinstance(part, dict):
+            pending += [] if part is False else [(merged, rest)]
+            continue
+        part = dict(part)
+        if isinstance(reference := part.pop("$ref", None), str):
+            rest.append(_follow(reference, root))
+        rest += _listed(part.pop("allOf", None))
+        if isinstance(part.get("type"), list):
+            rest.append({"anyOf": [{"type": kind} for kind in part.pop("type")]})
+        if "oneOf" in part:
+            rest.append({"anyOf": part.pop("oneOf")})
+        options = _listed(part.pop("anyOf", None)) or [{}]
+        pending += [
+            (_merge(merged, part), [option, *rest] if option != {} else rest) for option in options[::-1]
+        ]
+    return done
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _mapping(value: object) -> Schema:
+    return value if isinstance(value, dict) else {}
+
+
+def _follow(reference: str, root: Schema) -> object:
+    target: Any = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(key) if isinstance(target, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return {}
+    return target
+
+
+def _merge(first: Schema, second: Schema) -> Schema:
+    merged = first | second
+    if "required" in first and "required" in second:
+        merged["required"] = _listed(first["required"]) + _listed(second["required"])
+    if "properties" in first and "properties" in second:
+        ours, theirs = _mapping(first["properties"]), _mapping(second["properties"])
+        both = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
+        merged["properties"] = ours | theirs | both
+    return merged
+
+
+def _rebased(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_rebased(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    moved = {key: _rebased(item) for key, item in value.items() if key != "$id" or isinstance(item, dict)}
+    if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = f"#/$defs/{ROOT}{reference[1:]}"
+    return moved
+
+
+class ValueSchema:
+    """One parameter's schema, split by how a value of it is written."""
+
+    def __init__(self, schema: object, root: Schema) -> None:
+        self._root = root
+        self.kinds: set[str] = set()  # empty if the schema allows any
+        self.words: list[str] = []  # strings from an enum, written bare
+        self.texts: list[Schema] = []  # free strings, written bare
+        self.others: list[Schema] = []  # written as JSON; so are strings with a pattern or a format
+        open_ended = False
+        for branch in branches(schema, root):
+            kind = branch.get("type")
+            if "const" in branch or "enum" in branch:
+                values = [branch["const"]] if "const" in branch else _listed(branch["enum"])
+                values = [v for v in values if kind is None or (kind == "string") == isinstance(v, str)]
+                self.kinds.update(map(kind_of, values))
+                self.words += [value for value in values if isinstance(value, str)]
+                self.others += [{"const": value} for value in values if not isinstance(value, str)]
+                continue
+            if isinstance(kind, str) and kind in _KINDS:
+                self.kinds.add(kind)
+            else:
+                open_ended = True
+            shaped = "pattern" in branch or branch.get("format") in _FORMATS
+            if kind in ("string", None) and not shaped:
+                self.texts.append(branch)
+            if kind != "string" or shaped:
+                self.others.append(branch)
+        if open_ended:
+            self.kinds.clear()
+
+    @cached_property
+    def json_schema(self) -> Schema:
+        """`others` as a schema that stands alone."""
+        schema: Schema = {"anyOf": _rebased(self.others)}
+        if "$ref" in repr(schema):
+            schema["$defs"] = {ROOT: _rebased(self._root)}
+        return schema
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One way in which an object may be filled."""
+
+    properties: dict[str, object]
+    required: frozenset[str]
+    extra: object  # the schema of other keys; False if there may be none
+
+
+class ObjectSchema:
+    def __init__(self, root: Schema) -> None:
+        self.root = root
+        self.shapes = [_shape(branch) for branch in islice(branches(root, root), 64)]
+        self.keys = {key for shape in self.shapes for key in shape.properties}
+
+    def value(self, key: str) -> ValueSchema:
+        named = [shape.properties[key] for shape in self.shapes if key in shape.properties]
+        return ValueSchema({"anyOf": named or [shape.extra for shape in self.shapes]}, self.root)
+
+
+def _shape(schema: Schema) -> Shape:
+    extra = schema.get("additionalProperties", True)
+    required = [key for key in _listed(schema.get("required")) if isinstance(key, str)]
+    properties = _mapping(schema.get("properties"))
+    unlisted = {key: extra for key in required if key not in properties}
+    return Shape(properties | unlisted, frozenset(required), extra)

@@ -1,0 +1,94 @@
+"""Gives a value written as bare text the type that its schema declares. Nothing here raises or executes it."""
+
+import ast
+import json
+import warnings
+from functools import cache
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from paceline.server.chat.tools.schemas import ValueSchema, kind_of
+
+_PYTHON_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_LONGEST_SCALAR = 64
+_LONGEST_LITERAL = 100_000
+
+warnings.filterwarnings("ignore", module="<unknown>")  # literal_eval warns of a model's odd escapes
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError for all that could not be written out again: NaN, half a surrogate pair, great depth."""
+    try:
+        value = json.loads(text)
+        _dump(value).encode()
+    except RecursionError as error:
+        raise ValueError("nested too deeply") from error
+    return value
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def is_surely_text(beginning: str, schema: ValueSchema, *, exact: bool) -> bool:
+    """Whether a value that begins so will be a string, however it goes on."""
+    if exact and not (schema.texts and all(other.get("type") != "string" for other in schema.others)):
+        return False
+    if schema.kinds == {"string"}:
+        return True
+    if schema.kinds and "string" not in schema.kinds:
+        return False
+    start = beginning.lstrip()
+    return len(start) > _LONGEST_SCALAR and start[0] not in "[{"
+
+
+def typed_json(text: str, schema: ValueSchema, *, exact: bool) -> str:
+    """The value as JSON. What fits no declared type stays a string."""
+    if text in schema.words:
+        return _dump(text)
+    if exact and not schema.texts:
+        return text  # the grammar made it JSON
+    try:
+        value = _parse(text, schema.kinds)
+    except ValueError:
+        return _dump(text)
+    kinds = schema.kinds | ({"integer"} if "number" in schema.kinds else set())
+    if isinstance(value, float) and value.is_integer() and "number" not in kinds and "integer" in kinds:
+        value = int(value)
+    if exact:
+        quoted = any(other.get("type") == "string" for other in schema.others)
+        fits = (quoted or not isinstance(value, str)) and _is_valid(_dump(value), schema)
+    else:
+        fits = not isinstance(value, str) and (not kinds or kind_of(value) in kinds)
+    return _dump(value if fits else text)
+
+
+def _parse(text: str, kinds: set[str]) -> Any:
+    text = text.strip()
+    if text.lower() in _PYTHON_WORDS:
+        return _PYTHON_WORDS[text.lower()]
+    try:
+        return parse_json(text)
+    except ValueError:
+        if not kinds & {"array", "object"} or len(text) > _LONGEST_LITERAL:
+            raise
+    try:
+        return parse_json(_dump(ast.literal_eval(text)))
+    except (SyntaxError, TypeError, MemoryError, RecursionError, OverflowError) as error:
+        raise ValueError("not a literal") from error
+
+
+@cache
+def _bytes_as_tokens() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+def _is_valid(text: str, schema: ValueSchema) -> bool:
+    """Under a guarantee, "[1]" for a string or a list of strings must stay a string."""
+    if not schema.others:
+        return False
+    grammar = LLMatcher.grammar_from_json_schema(schema.json_schema, overrides={"lenient": True})
+    matcher = LLMatcher(_bytes_as_tokens(), grammar, log_level=0)
+    data = list(text.encode())
+    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
