@@ -15,6 +15,8 @@ from paceline import __version__
 
 COMMANDS = [
     "serve",
+    "bench",
+    "eval",
 ]
 
 
@@ -44,11 +46,12 @@ def main() -> None:
     )
     app.callback()(_program)
     for name in [name for name in COMMANDS if name in sys.argv[1:2]] or COMMANDS:
-        command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = getattr(module, name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=getattr(module, "Command", None))(command)
 
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("paceline").setLevel(logging.INFO)

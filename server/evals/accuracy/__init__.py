@@ -1,0 +1,1 @@
+"""`paceline eval`: questions from public benchmarks, asked, scored and saved."""
