@@ -26,7 +26,7 @@ class Tensor(NamedTuple):
     size: int  # bytes
 
     @property
-    def count(self) -> int:
+    def values(self) -> int:
         return math.prod(self.shape)
 
 

@@ -59,7 +59,7 @@ def footprint(model: Checkpoint, drafters: Sequence[Checkpoint], options: ModelO
 
 def _is_float32(model: Checkpoint) -> bool:
     norms = [tensor for tensor in model.tensors if tensor.name.endswith("norm.weight")]
-    return bool(norms) and all(tensor.size == 4 * tensor.count for tensor in norms)
+    return bool(norms) and all(tensor.size == 4 * tensor.values for tensor in norms)
 
 
 def _layers(model: Checkpoint) -> tuple[int, int]:
@@ -87,5 +87,5 @@ def _weights(checkpoint: Checkpoint, bits: int | None) -> int:
         if len(tensor.shape) < 2 or tensor.shape[-1] % 32 or tower:
             total += tensor.size
         else:
-            total += tensor.count * (bits + _SCALE_BITS * (2 if tensor.shape[-1] % 64 else 1)) / 8
+            total += tensor.values * (bits + _SCALE_BITS * (2 if tensor.shape[-1] % 64 else 1)) / 8
     return round(total)

@@ -183,7 +183,10 @@ def _unknown(key: list[str], value: object) -> str:
         return f'unknown key; quote a name that holds a dot: [{key[0]}."{key[1]}.{key[2]}"]'
     kind = (_GROUPS | _NAMED).get(key[0], Settings)
     problem = f"unknown key; the nearest is {nearest(key[-1].lower(), kind.model_fields)}"
-    places = {"above the first section": Settings, "in [models.NAME]": ModelSettings}
+    places: dict[str, type[Section]] = {
+        "above the first section": Settings,
+        "in [models.NAME]": ModelSettings,
+    }
     places |= {f"in [{group}]": other for group, other in _GROUPS.items()}
     place = next((where for where, other in places.items() if key[-1] in other.model_fields), None)
     return f"{problem}, and {key[-1]} belongs {place}" if place else problem

@@ -12,10 +12,12 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    ValidationInfo,
+    field_validator,
 )
 
 from paceline.config.features import Feature
-from paceline.config.values import Bytes, Folder, Location, Many, Name, Numeric
+from paceline.config.values import Bytes, Folder, Location, Many, Name, Numeric, Origin
 
 FORMAT_VERSION = 1
 S = TypeVar("S", bound="Section")
@@ -27,6 +29,15 @@ class ConfigError(Exception):
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switch_for_a_number(cls, value: object, info: ValidationInfo) -> object:
+        """pydantic would take `quantize = true` or `idle_unload_s = true` for 1."""
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and kind not in (bool, bool | None):
+            raise ValueError("should be a number or a text, not true or false")
+        return value
 
     def given(self) -> dict[str, object]:
         """The values that were set, as opposed to left at their defaults."""
@@ -45,17 +56,17 @@ class Defaults(Section):
     """What a request leaves unsaid. None is not set."""
 
     temperature: NonNegativeFloat | None = None
-    top_p: float | None = Field(None, ge=0, le=1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: NonNegativeInt | None = None
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     repetition_penalty: PositiveFloat | None = None
     max_tokens: PositiveInt | None = None
     enable_thinking: bool | None = None
     thinking_budget: NonNegativeInt | None = None
     preserve_thinking: bool | None = None
-    priority: int | None = Field(None, ge=-1000, le=1000)
+    priority: int | None = Field(default=None, ge=-1000, le=1000)
 
 
 class ModelOptions(Defaults):
@@ -70,7 +81,7 @@ class ModelOptions(Defaults):
     draft_kind: Literal["dflash", "mtp"] | None = None
     draft_tokens: Literal["auto"] | NonNegativeInt = "auto"
     draft_max_tokens: PositiveInt | None = None
-    draft_min_probability: float = Field(0.0, ge=0, le=1)
+    draft_min_probability: float = Field(default=0.0, ge=0, le=1)
     draft_quantize: Numeric[Literal[4, 8]] | None = None
     draft_causal: bool | None = None
     disable: Many[Feature] = ()
@@ -97,7 +108,9 @@ class Limits(Section):
     """On one request. Each is well above what coding agents send."""
 
     body_bytes: Bytes = 64 * 2**20
-    nesting: int = Field(64, ge=8, le=200)  # parsers and templates recurse once or more for each level
+    nesting: int = Field(
+        default=64, ge=8, le=200
+    )  # parsers and templates recurse once or more for each level
     messages: PositiveInt = 10_000
     tools: PositiveInt = 1024
     n: PositiveInt = 16
@@ -133,9 +146,9 @@ class Settings(ModelOptions):
     disk_cache_bytes: Bytes = 2**33
 
     host: Name = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)  # 0 is any free one
-    api_key: SecretStr | None = Field(None, min_length=1)
-    allowed_origins: Many[Name] = ()
+    port: int = Field(default=8000, ge=0, le=65535)  # 0 is any free one
+    api_key: SecretStr | None = Field(default=None, min_length=1)
+    allowed_origins: Many[Origin] = ()
     allowed_hosts: Many[Name] = ()
     allow_remote_images: bool = False
     keepalive_s: PositiveFloat = 10

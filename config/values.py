@@ -1,5 +1,7 @@
 """Value types that accept what people write in a file, a variable or a flag."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -20,6 +22,19 @@ def _to_bytes(value: object) -> object:
     raise ValueError("expected a size such as 512MiB or 1.5GB")
 
 
+def _plausible_size(size: int) -> int:
+    if 0 < size < 1024:
+        raise ValueError(f'{size} would be bytes; add a unit, as in "{size}GiB"')
+    return size
+
+
+def _origin(text: str) -> str:
+    origin = text.removesuffix("/")
+    if origin not in ("*", "null") and not re.fullmatch(r"[\w*+.-]+://[^/]+", origin):
+        raise ValueError("expected an origin such as http://localhost:3000, or *")
+    return origin
+
+
 def _to_list(value: object) -> object:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
@@ -34,6 +49,8 @@ def _base(info: ValidationInfo) -> Path:
 
 
 def _absolute(path: Path, info: ValidationInfo) -> Path:
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold a NUL character")
     try:
         return _base(info) / path.expanduser()
     except RuntimeError:
@@ -43,13 +60,14 @@ def _absolute(path: Path, info: ValidationInfo) -> Path:
 def _anchor(location: str, info: ValidationInfo) -> str:
     """Makes a path absolute, and leaves alone what can only be a Hub id or a model's name."""
     path = _absolute(Path(location), info)
-    return str(path) if location.startswith(("~", "./", "../")) or path.exists() else location
+    return str(path) if location.startswith(("~", "./", "../")) or os.path.exists(path) else location
 
 
-Bytes = Annotated[int, BeforeValidator(_to_bytes), Field(ge=0)]
+Bytes = Annotated[int, BeforeValidator(_to_bytes), Field(ge=0), AfterValidator(_plausible_size)]
 Many = Annotated[tuple[T, ...], BeforeValidator(_to_list)]  # a list, or one string with commas
 Numeric = Annotated[T, BeforeValidator(_to_int)]  # lets "4" match Literal[4]
 Name = Annotated[str, Field(min_length=1)]
+Origin = Annotated[str, AfterValidator(_origin)]
 Folder = Annotated[Path, AfterValidator(_absolute)]
 Location = Annotated[Name, AfterValidator(_anchor)]  # a path or a Hub id
 

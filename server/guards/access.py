@@ -60,7 +60,7 @@ def _offered_keys(headers: Headers) -> Iterator[bytes]:
 class Access:
     def __init__(self, settings: Settings) -> None:
         self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
-        self.origins = _any_of([origin.removesuffix("/") for origin in settings.allowed_origins])
+        self.origins = _any_of(settings.allowed_origins)
         self._hosts = _any_of([_host_name(host) for host in settings.allowed_hosts])
         self._own_names = {settings.host.lower(), socket.gethostname().lower()}
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 NO_THINK = ":no-think"
 _RESCAN_S = 1.0
-_DRAFTERS = {"dflash": "a DFlash drafter", "mtp": "an MTP head"}
+_DRAFTERS = {"dflash": "a DFlash drafter", "mtp": "an MTP drafter head"}
 
 
 @dataclass(frozen=True)
@@ -154,8 +154,9 @@ class Catalog:
         options = options.model_copy(update={"disable": (*shared.disable, *section.disable)})
         drafters = {location: self._locate(location) for location in options.draft_model}
         for location in drafters:
-            message = f"{hub.model_id(location)} is a drafter of {name}, not a model that can answer: ask for {name}"
-            self._unservable |= dict.fromkeys((location, hub.model_id(location)), message)
+            short = hub.model_id(location)
+            message = f"{short} is a drafter, not a model that can answer: ask for its target, {name}"
+            self._unservable |= dict.fromkeys((location, short), message)
         entry = make_entry(name, checkpoint, options, drafters, self._budget, self._alone)
         served = Served(
             name, name, checkpoint.path, checkpoint.created, entry.plan.context, options.part(Defaults)
