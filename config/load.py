@@ -139,7 +139,7 @@ def _variables(environ: Mapping[str, str]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for variable, value in environ.items():
         name = variable.removeprefix(PREFIX)
-        if name in (variable, "CONFIG"):
+        if name in (variable, "CONFIG", "CPU_ISA"):  # the CPU kernels read the last
             continue
         if name not in known:
             # Other programs use the prefix too: Kubernetes sets PACELINE_SERVICE_HOST for such a service.

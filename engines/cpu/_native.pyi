@@ -1,0 +1,131 @@
+"""The extension. Constructors evaluate and copy their weights; every other call is lazy and gives float32."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import mlx.core as mx
+
+_Norm: TypeAlias = tuple[mx.array, float] | None  # an RMS norm's weight and epsilon
+_Spans: TypeAlias = Sequence[tuple[Cache, int, int]]  # a cache, its length, and its number of new rows
+
+STRIP: int
+MAX_HEAD: int
+
+def instruction_sets() -> list[str]: ...
+
+class Device:
+    instruction_set: str
+    threads: int
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def turns(
+        self, positions: mx.array, inv_freq: mx.array, axes: mx.array | None, scale: float, /
+    ) -> mx.array:
+        """RoPE's [T, (cos, sin), pairs] for positions [T], or [3, T] with axes."""
+    def normalize(
+        self, x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float, centred: bool, /
+    ) -> mx.array:
+        """A layer norm if centred, otherwise an RMS norm."""
+    def sample(
+        self,
+        logits: mx.array,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        keys: Sequence[int],
+        /,
+    ) -> mx.array: ...
+    def top(self, logits: mx.array, k: int, /) -> list[mx.array]: ...
+    def logsumexp(self, logits: mx.array, /) -> mx.array: ...
+    def softmax(self, x: mx.array, scale: float, /) -> mx.array: ...
+    def gelu(self, x: mx.array, exact: bool, /) -> mx.array: ...
+    def swiglu(self, gate: mx.array, x: mx.array, /) -> mx.array: ...
+    def matmul(self, a: mx.array, b: mx.array, exact: bool, /) -> mx.array:
+        """The leading axes must be equal."""
+
+class Matrix:
+    nbytes: int
+    def __init__(
+        self,
+        device: Device,
+        weight: mx.array,
+        bias: mx.array | None,
+        quantized: tuple[mx.array, mx.array, int, int] | None,  # scales, biases, group size, bits
+        /,
+    ) -> None: ...
+    def embed(self, tokens: mx.array, /) -> mx.array: ...
+
+class Projection:
+    """The norm, then the matrices side by side, plus the residual."""
+    def __init__(self, norm: _Norm, matrices: Sequence[Matrix], /) -> None: ...
+    def __call__(self, x: mx.array, residual: mx.array | None, /) -> mx.array: ...
+
+class FeedForward:
+    """`shared` and `experts` are each (gate, up, down) or empty. The shared expert's router comes second."""
+    def __init__(
+        self,
+        norm: _Norm,
+        shared: Sequence[Matrix],
+        experts: Sequence[Matrix],
+        routers: Sequence[Matrix],
+        top_k: int,
+        renormalize: bool,
+        /,
+    ) -> None: ...
+    def __call__(self, x: mx.array, residual: mx.array | None, /) -> mx.array: ...
+
+class Cache:
+    """It changes in place. Each use takes the last use's receipt, and its last result is the next receipt."""
+
+    token_bytes: int
+    def __init__(self, device: Device, heads: int, head_dim: int, bits: int, /) -> None: ...
+    def read(self, first: int, count: int, receipts: Sequence[mx.array], /) -> list[mx.array]: ...
+    def write(self, first: int, pieces: Sequence[mx.array], receipts: Sequence[mx.array], /) -> mx.array: ...
+
+class AttentionShape:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        scale: float,
+        pairs: int,
+        interleaved: bool,
+        gated: bool,
+        causal: bool,
+        window: int,
+    ) -> None: ...
+
+class Attention:
+    def __init__(
+        self, shape: AttentionShape, norm: _Norm, q_norm: _Norm, k_norm: _Norm, qkvo: Sequence[Matrix], /
+    ) -> None: ...
+    def __call__(
+        self,
+        x: mx.array,
+        turns: mx.array,
+        spans: _Spans,
+        receipts: Sequence[mx.array],
+        residual: mx.array | None,
+        /,
+    ) -> list[mx.array]: ...
+    def write(
+        self, x: mx.array, turns: mx.array, spans: _Spans, receipts: Sequence[mx.array], normed: bool, /
+    ) -> mx.array: ...
+
+class Delta:
+    """native/delta.h gives the layouts. A call returns the output, the next window and the next memory."""
+    def __init__(
+        self,
+        device: Device,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        filter: mx.array,
+        a_log: mx.array,
+        dt_bias: mx.array,
+        norm: _Norm,
+        /,
+    ) -> None: ...
+    def __call__(self, x: mx.array, window: mx.array, memory: mx.array, /) -> list[mx.array]: ...

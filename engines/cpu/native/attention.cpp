@@ -1,0 +1,213 @@
+#include "attention.h"
+
+#include <cmath>
+
+namespace paceline {
+namespace {
+
+constexpr int kBlock = 96;  // queries that visit a page together
+constexpr size_t kMostSplitFloats = 4 << 20;
+
+// The queries of some tokens that share one key head: [token][head of the group].
+struct Block {
+  const Span* span;
+  int row;  // of the first token, in the pass
+  int token;  // the same, in the cache
+  int tokens, head;
+  int first_page, pages;
+  bool split;  // each page is a task with results of its own, so that few queries still use every thread
+  size_t query, partials;  // offsets in scratch memory
+};
+
+struct Visits {
+  std::vector<Block> blocks;
+  std::vector<std::pair<int, int>> tasks;  // a block, and which of its pages if it is split
+  size_t queries = 0, partial_floats = 0;
+};
+
+std::pair<int, int> visible(const AttentionShape& shape, const Span& span, int token) {
+  return {shape.window ? std::max(0, token - shape.window + 1) : 0, shape.causal ? token + 1 : span.past + span.size};
+}
+
+Visits plan(const AttentionShape& shape, const std::vector<Span>& spans, size_t partial_size, int threads) {
+  Visits visits;
+  const int group = shape.heads / shape.kv_heads, most = std::max(1, kBlock / group);
+  int row = 0;
+  for (auto& span : spans) {
+    const int first_block = visits.blocks.size(), blocks = ceil_div(span.size, most);
+    const int all_pages = ceil_div(span.past + span.size, kPage) - visible(shape, span, span.past).first / kPage;
+    const bool split = threads > 1 && all_pages > 1 && (blocks == 1 || blocks * shape.kv_heads < 4 * threads) &&
+                       visits.partial_floats + span.size * shape.heads * all_pages * partial_size <= kMostSplitFloats;
+    for (int head = 0; head < shape.kv_heads; head++) {
+      for (int done = 0; done < span.size; done += most) {
+        int token = span.past + done, tokens = std::min(most, span.size - done);
+        int first = visible(shape, span, token).first / kPage;
+        int pages = ceil_div(visible(shape, span, token + tokens - 1).second, kPage) - first;
+        if (!split) visits.tasks.emplace_back(visits.blocks.size(), 0);
+        visits.blocks.push_back({&span, row + done, token, tokens, head, first, pages, split, visits.queries, visits.partial_floats});
+        visits.queries += tokens * group;
+        visits.partial_floats += tokens * group * (split ? pages : 1) * partial_size;
+      }
+    }
+    for (int page = 0; split && page < all_pages; page++)  // in the order of memory
+      for (size_t i = first_block; i < visits.blocks.size(); i++)
+        if (page < visits.blocks[i].pages) visits.tasks.emplace_back(i, page);
+    row += span.size;
+  }
+  return visits;
+}
+
+void visit_pages(const Kernels& kernels, const AttentionShape& shape, const Block& block, int part,
+                 const byte* const* queries, float* partials, byte* expanded) {
+  const Cache& cache = *block.span->cache;
+  const int group = shape.heads / shape.kv_heads, count = block.tokens * group, size = cache.width + kTail;
+  partials += block.partials + size_t(part) * count * size;
+  std::fill_n(partials, count * size, 0.0f);
+  for (int i = 0; i < count; i++) partials[i * size + cache.width] = kNoPeak;
+  const int first = block.first_page + part;
+  for (int number = first; number < first + (block.split ? 1 : block.pages); number++) {
+    int begins[kBlock], ends[kBlock];
+    for (int i = 0; i < block.tokens; i++) {
+      auto [begin, end] = visible(shape, *block.span, block.token + i);
+      std::fill_n(begins + i * group, group, std::clamp(begin - number * kPage, 0, kPage));
+      std::fill_n(ends + i * group, group, std::clamp(end - number * kPage, 0, kPage));
+    }
+    const byte* page = cache.page(number, block.head);
+    const byte* next = block.split ? cache.page(number, block.head + 1) : cache.page(number + 1, block.head);
+    if (cache.bits < 16) {
+      kernels.expand_page(page, cache.bits, cache.width, ends[count - 1], expanded);
+      page = expanded;
+    }
+    kernels.attend({page, next, cache.width, queries + block.query, begins, ends, count,
+                    shape.scale * float(M_LOG2E), partials});
+  }
+}
+
+}  // namespace
+
+Attention::Attention(AttentionShape shape, std::optional<Norm> norm, std::optional<Norm> q_norm,
+                     std::optional<Norm> k_norm, MatrixRef q, MatrixRef k, MatrixRef v, MatrixRef o)
+    : shape(shape),
+      depth(q->depth),
+      columns(o->columns),
+      q_norm_(std::move(q_norm)),
+      k_norm_(std::move(k_norm)),
+      all_(norm, {q, k, v}),
+      keys_values_(norm, {k, v}),
+      normed_keys_values_(std::nullopt, {k, v}),
+      output_(o) {
+  require(shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0 && shape.heads / shape.kv_heads <= kBlock &&
+              shape.head_dim <= kMaxHead && 2 * shape.pairs <= shape.head_dim && shape.scale > 0 && shape.window >= 0,
+          "the attention's shape is not supported");
+  require(q->columns == shape.heads * shape.head_dim * (1 + shape.gated) && o->depth == shape.heads * shape.head_dim &&
+              k->columns == shape.kv_heads * shape.head_dim && v->columns == k->columns,
+          "the attention's projections do not fit its heads");
+  for (auto* each : {&q_norm_, &k_norm_})
+    require(!*each || int((*each)->weight.size()) == shape.head_dim, "a head's norm does not fit the head");
+}
+
+// One head's norm and RoPE.
+void Attention::place(const Kernels& kernels, const float* x, const std::optional<Norm>& norm, const float* turns,
+                      float* out) const {
+  if (norm) norm->apply(kernels, x, out);
+  else std::copy_n(x, shape.head_dim, out);
+  const int pairs = shape.pairs;
+  auto turn = [&](int i, float& first, float& second) {
+    float a = first, b = second;
+    first = a * turns[i] - b * turns[pairs + i];
+    second = b * turns[i] + a * turns[pairs + i];
+  };
+  if (shape.interleaved)
+    for (int i = 0; i < pairs; i++) turn(i, out[2 * i], out[2 * i + 1]);
+  else
+    for (int i = 0; i < pairs; i++) turn(i, out[i], out[pairs + i]);
+}
+
+// Each row's values follow its keys.
+void Attention::append(Device& device, const float* keys, size_t stride, const float* turns,
+                       const std::vector<Span>& spans) const {
+  size_t rows = 0;
+  for (auto& span : spans) span.cache->reserve(span.past + span.size), rows += span.size;
+  device.each_row(shape.kv_heads, 4 * rows * shape.head_dim, [&](int head, int) {
+    alignas(64) float key[kMaxHead], value[kMaxHead];
+    for (float* x : {key, value}) std::fill(x + shape.head_dim, x + round_up(shape.head_dim, kStrip), 0.0f);
+    size_t row = 0;
+    for (auto& span : spans) {
+      for (int i = 0; i < span.size; i++, row++) {
+        const float* x = keys + row * stride + head * shape.head_dim;
+        place(device.kernels, x, k_norm_, turns + row * 2 * shape.pairs, key);
+        std::copy_n(x + shape.kv_heads * shape.head_dim, shape.head_dim, value);
+        span.cache->put(device.kernels, span.past + i, head, key, value);
+      }
+    }
+  });
+}
+
+void Attention::write(Device& device, const float* x, int rows, const float* turns, const std::vector<Span>& spans,
+                      bool normed) const {
+  float* projected = device.scratch<float>(size_t(rows) * keys_values_.columns);
+  (normed ? normed_keys_values_ : keys_values_).run(device, x, rows, nullptr, projected);
+  append(device, projected, keys_values_.columns, turns, spans);
+}
+
+void Attention::run(Device& device, const float* x, int rows, const float* turns, const std::vector<Span>& spans,
+                    const float* residual, float* out) const {
+  const Kernels& kernels = device.kernels;
+  const int size = shape.head_dim, width = round_up(size, kStrip), group = shape.heads / shape.kv_heads;
+  const size_t stride = all_.columns, head_stride = size * (1 + shape.gated), partial_size = width + kTail;
+  float* projected = device.scratch<float>(rows * stride);
+  all_.run(device, x, rows, nullptr, projected);
+  append(device, projected + shape.heads * head_stride, stride, turns, spans);
+
+  const Visits visits = plan(shape, spans, partial_size, device.pool.threads());
+  Encoded queries(device, visits.queries, width);
+  queries.need(kernels.paired);
+  auto each_query = [&](size_t cost, auto body) {
+    device.each_row(visits.blocks.size(), cost * visits.queries / visits.blocks.size(), [&](size_t number, int) {
+      const Block& block = visits.blocks[number];
+      for (int token = 0, i = 0; token < block.tokens; token++)
+        for (int head = block.head * group; head < (block.head + 1) * group; head++)
+          body(block, i++, size_t(block.row + token), head);
+    });
+  };
+  each_query(size, [&](const Block& block, int i, size_t row, int head) {
+    alignas(64) float query[kMaxHead];
+    place(kernels, projected + row * stride + head * head_stride, q_norm_, turns + row * 2 * shape.pairs, query);
+    queries.set(block.query + i, query, 0, size);
+  });
+
+  float* partials = device.scratch<float>(visits.partial_floats);
+  const size_t page_bytes = 4 * kPage * width;
+  byte* expanded = device.scratch<byte>(device.pool.threads() * page_bytes);
+  device.pool.run(visits.tasks.size(), [&](int task, int thread) {
+    auto [block, part] = visits.tasks[task];
+    visit_pages(kernels, shape, visits.blocks[block], part, queries.in(kernels.paired), partials,
+                expanded + thread * page_bytes);
+  });
+
+  float* mixed = device.scratch<float>(size_t(rows) * output_->depth);
+  each_query(visits.partial_floats / visits.queries, [&](const Block& block, int i, size_t row, int head) {
+    float* sum = partials + block.partials + i * partial_size;
+    for (int page = 1; block.split && page < block.pages; page++)
+      kernels.merge(sum + page * block.tokens * group * partial_size, width, sum);
+    const float* gate = shape.gated ? projected + row * stride + head * head_stride + size : nullptr;
+    kernels.sigmoid_gate(gate, sum, 1 / sum[width + 1], size, mixed + row * output_->depth + head * size);
+  });
+  Encoded encoded(device, rows, output_->depth);
+  encoded.need(output_->format);
+  encoded.set_all(mixed, std::nullopt);
+  multiply(device, encoded, {&output_, 1}, out, columns, residual);
+}
+
+void rope_turns(Device& device, const int32_t* positions, int rows, const float* inv_freq, const int32_t* axes, int pairs,
+                float scale, float* turns) {
+  device.each_row(rows, 16 * pairs, [&](size_t row, int) {
+    for (int i = 0; i < pairs; i++) {
+      float angle = positions[(axes ? std::clamp(axes[i], 0, 2) : 0) * rows + row] * inv_freq[i];
+      turns[2 * row * pairs + i] = std::cos(angle) * scale;
+      turns[(2 * row + 1) * pairs + i] = std::sin(angle) * scale;
+    }
+  });
+}
+
+}  // namespace paceline

@@ -1,0 +1,162 @@
+// An entry is the key's codes, the value's codes, and if quantised each strip's (step, least value).
+#include "cache.h"
+
+#include <bit>
+#include <cstring>
+
+#include "projection.h"
+
+namespace paceline {
+namespace {
+
+uint32_t to_bf16(float value) {
+  uint32_t bits = std::bit_cast<uint32_t>(value);
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// One strip of floats to codes; returns its word of (step, least value).
+uint32_t quantize_strip(const float* x, int bits, byte* out) {
+  float low = x[0], high = x[0], levels = (1 << bits) - 1;
+  for (int i = 1; i < kStrip; i++) low = std::min(low, x[i]), high = std::max(high, x[i]);
+  uint32_t least = to_bf16(low);
+  low = std::bit_cast<float>(least << 16);
+  uint32_t step = to_bf16(std::max((high - low) / levels, 1e-20f));
+  float gain = 1 / std::bit_cast<float>(step << 16);
+  byte codes[kStrip];
+  for (int i = 0; i < kStrip; i++) codes[i] = int(std::min(levels, std::max(0.0f, (x[i] - low) * gain + 0.5f)));
+  if (bits == 8) std::memcpy(out, codes, kStrip);
+  else
+    for (int i = 0; i < kStrip / 2; i++) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+  return step | least << 16;
+}
+
+template <bool inward, class T>
+void move(T& inside, T& outside) {
+  inward ? inside = outside : outside = inside;
+}
+
+// A `Pair` holds two codes. Tokens [first, first + count) lie in one strip of the page.
+template <bool inward, class Pair>
+void copy_keys(const Kernels& kernels, Pair* keys, int width, int first, int count, byte* entries, size_t stride) {
+  Pair* strip = keys + first / kStrip * kStrip * (width / 2) + first % kStrip;
+  if constexpr (sizeof(Pair) == 4) {
+    if (inward) kernels.transpose(entries, stride, count, width / 2, strip, 4 * kStrip);
+    else kernels.transpose(strip, 4 * kStrip, width / 2, count, entries, stride);
+  } else {
+    for (int token = 0; token < count; token++)
+      for (int i = 0; i < width / 2; i++)
+        move<inward>(strip[i * kStrip + token], reinterpret_cast<Pair*>(entries + token * stride)[i]);
+  }
+}
+
+// An even token clears its partner, which attention reads with a weight of zero and so must be finite.
+template <bool inward, class Pair>
+void copy_value(Pair* __restrict values, int width, int token, byte* __restrict entry) {
+  constexpr int bits = 4 * sizeof(Pair);
+  constexpr Pair low = (1u << bits) - 1;
+  using Code = std::conditional_t<bits == 16, uint16_t, byte>;
+  const int shift = token % 2 * bits;
+  for (int strip = 0; strip < width / kStrip; strip++, entry += kStrip * bits / 8) {
+    Pair* pairs = values + (strip * kPage + token) / 2 * kStrip;
+    Code nibbles[kStrip], *codes = bits == 4 ? nibbles : reinterpret_cast<Code*>(entry);
+    if constexpr (inward) {
+      if (bits == 4)
+        for (int i = 0; i < kStrip / 2; i++) codes[2 * i] = entry[i] & 15, codes[2 * i + 1] = entry[i] >> 4;
+      if (shift)
+        for (int i = 0; i < kStrip; i++) pairs[i] = (pairs[i] & low) | Pair(codes[i]) << bits;
+      else
+        for (int i = 0; i < kStrip; i++) pairs[i] = codes[i];
+    } else {
+      for (int i = 0; i < kStrip; i++) codes[i] = pairs[i] >> shift & low;
+      if (bits == 4)
+        for (int i = 0; i < kStrip / 2; i++) entry[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+    }
+  }
+}
+
+template <bool inward, class Pair>
+void copy_entries(const Kernels& kernels, byte* page, int width, int first, int count, byte* entries, size_t stride) {
+  Pair* keys = reinterpret_cast<Pair*>(page);
+  Pair* values = keys + kPage * width / 2;
+  const size_t code_bytes = width / 2 * sizeof(Pair);
+  copy_keys<inward>(kernels, keys, width, first, count, entries, stride);
+  for (int token = first; token < first + count; token++, entries += stride) {
+    copy_value<inward>(values, width, token, entries + code_bytes);
+    if constexpr (sizeof(Pair) < 4) {
+      auto* ranges = reinterpret_cast<uint32_t*>(keys + kPage * width) + token;
+      for (int strip = 0; strip < 2 * width / kStrip; strip++, ranges += kPage) {
+        move<inward>(*ranges, reinterpret_cast<uint32_t*>(entries + 2 * code_bytes)[strip]);
+        if (inward && token % 2 == 0) ranges[1] = 0;
+      }
+    }
+  }
+}
+
+// Calls body(token, count) for each part of [first, end) that lies in one strip.
+template <class Body>
+void each_strip(size_t first, size_t end, const Body& body) {
+  for (size_t stop; first < end; first = stop) {
+    stop = std::min(end, round_up(first + 1, kStrip));
+    body(first, stop - first);
+  }
+}
+
+}  // namespace
+
+Cache::Cache(int heads, int head_dim, int bits)
+    : heads(heads),
+      width(round_up(head_dim, kStrip)),
+      bits(bits),
+      entry_bytes(2 * width * bits / 8 + (bits < 16 ? 2 * width / kStrip * 4 : 0)),
+      page_bytes_(kPage * entry_bytes) {
+  require(bits == 16 || bits == 8 || bits == 4, "keys and values are stored with 16, 8 or 4 bits");
+  require(heads > 0 && head_dim > 0 && head_dim <= kMaxHead, "the attention heads' size is not supported");
+}
+
+template <bool inward>
+void Cache::copy(const Kernels& kernels, size_t first, int count, int head, byte* entries) const {
+  auto* function = bits == 16  ? copy_entries<inward, uint32_t>
+                   : bits == 8 ? copy_entries<inward, uint16_t>
+                               : copy_entries<inward, uint8_t>;
+  function(kernels, page(first / kPage, head), width, first % kPage, count, entries, heads * entry_bytes);
+}
+
+void Cache::put(const Kernels& kernels, size_t token, int head, const float* key, const float* value) const {
+  alignas(64) uint32_t words[kMaxHead];
+  byte* codes = reinterpret_cast<byte*>(words);
+  uint32_t* ranges = words + 2 * width * bits / 32;
+  for (const float* x : {key, value}) {
+    if (bits == 16) kernels.encode(Format::bf16, x, 0, width, width, codes);
+    else
+      for (int i = 0; i < width; i += kStrip) *ranges++ = quantize_strip(x + i, bits, codes + i * bits / 8);
+    codes += width * bits / 8;
+  }
+  copy<true>(kernels, token, 1, head, reinterpret_cast<byte*>(words));
+}
+
+void Cache::read(Device& device, size_t first, size_t count, byte* entries) const {
+  size_t start = first / kStrip * kStrip, end = first + count;
+  device.pool.run(ceil_div(end - start, kStrip), [&](size_t task, int) {
+    size_t from = std::max(first, start + task * kStrip), to = std::min(end, start + (task + 1) * kStrip);
+    for (int head = 0; head < heads; head++)
+      copy<false>(device.kernels, from, to - from, head, entries + ((from - first) * heads + head) * entry_bytes);
+  });
+}
+
+void Cache::write(Device& device, size_t first, const std::vector<std::pair<const byte*, size_t>>& pieces) {
+  std::vector<size_t> starts{first};
+  for (auto& piece : pieces) starts.push_back(starts.back() + piece.second);
+  reserve(starts.back());
+  device.pool.run(ceil_div(starts.back(), kPage) - first / kPage, [&](size_t task, int) {
+    size_t begin = std::max(first, (first / kPage + task) * kPage), end = round_up(begin + 1, kPage);
+    size_t i = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
+    for (; i < pieces.size() && starts[i] < end; i++) {
+      each_strip(std::max(begin, starts[i]), std::min(end, starts[i + 1]), [&](size_t token, int count) {
+        byte* entries = const_cast<byte*>(pieces[i].first) + (token - starts[i]) * heads * entry_bytes;
+        for (int head = 0; head < heads; head++) copy<true>(device.kernels, token, count, head, entries + head * entry_bytes);
+      });
+    }
+  });
+}
+
+}  // namespace paceline

@@ -1,0 +1,162 @@
+// The two ways in which tokens meet: attention, a page at a time, and the gated-delta recurrence.
+#pragma once
+
+#include "product.h"
+#include "rows.h"
+
+namespace paceline {
+namespace {
+
+constexpr size_t kStripBytes = 4 * kStrip;
+
+// Merging into an empty result copies, and merging an empty part changes nothing, both exactly. So pages
+// may be visited by different threads and merged afterwards, in order, with the same bits.
+INLINE void merge_values(const float* part, float part_peak, float part_sum, int width, float* sum) {
+  float top = part_peak > sum[width] ? part_peak : sum[width];
+  F old_share = exp2(splat(sum[width] - top)), new_share = exp2(splat(part_peak - top));
+  for (int i = 0; i < width; i += W) store(sum + i, fma(load(part + i), new_share, load(sum + i) * old_share));
+  sum[width] = top;
+  sum[width + 1] = part_sum * new_share[0] + sum[width + 1] * old_share[0];
+}
+
+void merge(const float* part, int width, float* sum) { merge_values(part, part[width], part[width + 1], width, sum); }
+
+// Turns scores [first, last) into unnormalised weights, which are zero outside [begin, end).
+INLINE void weigh(float* scores, int first, int last, int begin, int end, float scale, byte* weights, float& top,
+                  float& total) {
+  if (begin > first || end < last) {
+    for (int i = first; i < last; i += W) {
+      I token = lane_numbers() + i;
+      store(scores + i, (token >= begin) & (token < end) ? load(scores + i) : splat(-kInfinity));
+    }
+  }
+  F best[2] = {splat(kNoPeak), splat(kNoPeak)}, sum[2] = {};
+  for (int i = first; i < last; i += kPanel)
+    UNROLL for (int v = 0; v < 2; v++) best[v] = max(best[v], load(scores + i + v * W));
+  top = max_lanes(max(best[0], best[1])) * scale;
+  for (int i = first; i < last; i += kPanel) {
+    F weight[2];
+    UNROLL for (int v = 0; v < 2; v++)
+      sum[v] += weight[v] = exp2<true>(fma(load(scores + i + v * W), splat(scale), splat(-top)));
+    store_operands<kPaired>(weights, i, weight[0], weight[1]);
+  }
+  total = sum_lanes(sum[0] + sum[1]);
+}
+
+template <int R>
+INLINE void attend_tile(const PageVisit& visit, int row, Prefetch& ahead) {
+  const int width = visit.width;
+  int begin = kPage, end = 0;
+  for (int r = row; r < row + R; r++)
+    if (visit.begin[r] < visit.end[r]) begin = min(begin, visit.begin[r]), end = max(end, visit.end[r]);
+  if (begin >= end) return;
+  const int first = begin / kPanel * kPanel, last = (end + kPanel - 1) / kPanel * kPanel;
+
+  alignas(64) float scores[R][kMaxHead > kPage ? kMaxHead : kPage], weights[R][kPage];
+  constexpr size_t stride = sizeof scores[0] / sizeof(float);
+  for (int token = first; token < last; token += kPanel) {
+    const byte* keys = visit.page + token / kStrip * (width / 2) * kStripBytes + token % kStrip * 4;
+    dense_tile<R, Storage::bf16>(keys, kStripBytes, 0, width / 2, visit.queries + row, ahead, scores[0] + token, stride);
+  }
+  float tops[R], totals[R];
+  const byte* weight_rows[R];
+  for (int r = 0; r < R; r++) {
+    byte* weight_row = reinterpret_cast<byte*>(weights[r]);
+    weigh(scores[r], first, last, visit.begin[row + r], visit.end[row + r], visit.scale, weight_row, tops[r], totals[r]);
+    weight_rows[r] = weight_row;
+  }
+  for (int i = 0; i < width; i += kPanel) {
+    const byte* values = visit.page + 2 * kPage * width + i / kStrip * (kPage / 2) * kStripBytes + i % kStrip * 4;
+    dense_tile<R, Storage::bf16>(values, kStripBytes, begin / 2, (end + 1) / 2, weight_rows, ahead, scores[0] + i, stride);
+  }
+  for (int r = 0; r < R; r++)
+    if (visit.begin[row + r] < visit.end[row + r])
+      merge_values(scores[r], tops[r], totals[r], width, visit.partials + size_t(row + r) * (width + kTail));
+}
+
+void attend(const PageVisit& visit) {
+  const int passes = (visit.count + kRows - 1) / kRows, height = (visit.count + passes - 1) / passes;
+  Prefetch ahead = prefetch_for(visit.page, visit.next, passes);
+  for (int row = 0; row < visit.count; row += height)
+    with_rows(min(height, visit.count - row), [&]<int R>() { attend_tile<R>(visit, row, ahead); });
+}
+
+// A quantised page has the same order, with two codes for each word. Then come the keys' and the values'
+// [width / 32][kPage] words of (step, least value).
+template <int bits>
+INLINE void expand(const byte* codes, int width, int tokens, byte* page) {
+  constexpr int unit = bits / 4;
+  const size_t half = size_t(kPage) * width / 2;
+  const byte* ranges = codes + 2 * half * unit;
+  auto convert = [&](size_t word, U low_range, U high_range) {
+    U pair = bits == 8 ? widen16(codes + word * unit) : widen8(codes + word * unit);
+    F low = fma(to_float(I(pair & ((1 << bits) - 1))), low_half(low_range), high_half(low_range));
+    F high = fma(to_float(I(pair >> bits)), low_half(high_range), high_half(high_range));
+    store(page + 4 * word, (U(low) + 0x8000) >> 16 | ((U(high) + 0x8000) & 0xffff0000));
+  };
+  for (int token = 0; token < tokens; token += kStrip) {
+    for (int pair = 0; pair < width / 2; pair++) {
+      for (int lane = 0; lane < kStrip; lane += W) {
+        U range = load<U>(ranges + 4 * (pair * 2 / kStrip * kPage + token + lane));
+        convert(token * (width / 2) + pair * kStrip + lane, range, range);
+      }
+    }
+  }
+  for (int strip = 0; strip < width / kStrip; strip++) {
+    const byte* range = ranges + 4 * (width / kStrip + strip) * kPage;
+    for (int token = 0; token < tokens; token += 2)
+      for (int lane = 0; lane < kStrip; lane += W)
+        convert(half + (strip * kPage + token) / 2 * kStrip + lane, splat_word(range + 4 * token),
+                splat_word(range + 4 * token + 4));
+  }
+}
+
+void expand_page(const byte* codes, int bits, int width, int tokens, byte* page) {
+  bits == 8 ? expand<8>(codes, width, tokens, page) : expand<4>(codes, width, tokens, page);
+}
+
+void convolve(const float* const* inputs, const float* weights, size_t stride, int taps, int n, float* out) {
+  each_vector(n, [&](int i, int left) {
+    F sum{};
+    for (int tap = 0; tap < taps; tap++)
+      sum = fma(load_some(inputs[tap] + i, left), load_some(weights + tap * stride + i, left), sum);
+    store_some(out + i, left, sum * sigmoid(sum));
+  });
+}
+
+// One sweep over the state updates it, reads the output, and recalls the next step's key.
+void recur(const Recurrence& job) {
+  for (int lane = 0; lane < kStrip; lane += kPanel) {
+    const float* from = job.before + lane;
+    float* to = job.after + lane;
+    F recalled[2] = {};
+    for (int k = 0; k < job.depth; k++) {
+      __builtin_prefetch(from + k * kStrip + 1024), __builtin_prefetch(from + k * kStrip + 1024 + 16);
+      UNROLL for (int v = 0; v < 2; v++)
+        recalled[v] = fma(load(from + k * kStrip + v * W), splat(job.keys[k]), recalled[v]);
+    }
+    for (int step = 0; step < job.steps; step++, from = to) {
+      const float *key = job.keys + step * job.stride, *query = job.queries + step * job.stride;
+      const float* next_key = step + 1 < job.steps ? key + job.stride : key;
+      float* value = job.values + step * job.stride + lane;
+      F decay = splat(job.gates[2 * step]), change[2], output[2] = {};
+      UNROLL for (int v = 0; v < 2; v++) {
+        change[v] = (load(value + v * W) - recalled[v] * decay) * job.gates[2 * step + 1];
+        recalled[v] = F{};
+      }
+      for (int k = 0; k < job.depth; k++) {
+        F now = splat(key[k]), asked = splat(query[k]), next = splat(next_key[k]);
+        UNROLL for (int v = 0; v < 2; v++) {
+          F state = fma(change[v], now, load(from + k * kStrip + v * W) * decay);
+          store(to + k * kStrip + v * W, state);
+          output[v] = fma(state, asked, output[v]);
+          recalled[v] = fma(state, next, recalled[v]);
+        }
+      }
+      UNROLL for (int v = 0; v < 2; v++) store(value + v * W, output[v]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace paceline

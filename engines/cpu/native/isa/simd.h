@@ -1,0 +1,240 @@
+// Vectors of W lanes on the compiler's vector extensions, plus the few operations that need intrinsics.
+//
+// The build turns contraction off: every fused multiply-add is written out, so that two loops which
+// state the same arithmetic give the same bits.
+#pragma once
+
+#include <utility>
+
+#include "../kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace paceline {
+namespace {
+
+// W lanes; a tile is kRows rows by two vectors, which must fit the registers.
+#if defined(ISA_avx512)
+constexpr int W = 16, kRows = 8;
+#elif defined(ISA_avx2)
+constexpr int W = 8, kRows = 4;
+#elif defined(ISA_neon)
+constexpr int W = 4, kRows = 8;
+#else
+constexpr int W = 4, kRows = 4;
+#endif
+constexpr int kPanel = 2 * W;
+
+template <class T, int N>
+using Vector __attribute__((vector_size(N * sizeof(T)))) = T;
+using F = Vector<float, W>;
+using I = Vector<int32_t, W>;
+using U = Vector<uint32_t, W>;
+using Lanes = std::make_integer_sequence<int, W>;
+
+template <class V = F>
+INLINE V load(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class V>
+INLINE void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+INLINE F splat(float value) { return value - F{}; }
+INLINE U splat_word(const void* from) { return load<uint32_t>(from) + U{}; }
+INLINE F to_float(I value) { return __builtin_convertvector(value, F); }
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE F low_half(U pair) { return F(pair << 16); }
+INLINE F high_half(U pair) { return F(pair & 0xffff0000); }
+
+template <int... lane>
+INLINE I count_up(std::integer_sequence<int, lane...>) {
+  return I{lane...};
+}
+INLINE I lane_numbers() { return count_up(Lanes{}); }
+
+template <int... index, class V>
+INLINE V shuffle(V a, V b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, index...);
+#else
+  return __builtin_shuffle(a, b, I{index...});
+#endif
+}
+template <int distance, int... lane>
+INLINE F exchange(F value, std::integer_sequence<int, lane...>) {
+  return shuffle<(lane ^ distance)...>(value, value);
+}
+template <int from, int... lane>
+INLINE U zip(U a, U b, std::integer_sequence<int, lane...>) {
+  return shuffle<(from + lane / 2 + lane % 2 * W)...>(a, b);
+}
+
+// In the integer products, each lane multiplies four unsigned weight bytes by four signed activation bytes.
+#if defined(ISA_avx512)
+
+INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
+INLINE bool any_at_least(F a, F b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+INLINE U widen16(const void* from) { return U(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+INLINE U widen8(const void* from) { return U(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
+INLINE F load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+INLINE void store_int8(void* to, I value) { store(to, _mm512_cvtepi32_epi8(__m512i(value))); }
+// Assembly, because GCC copies the sums between registers around these two intrinsics.
+INLINE I dot_bytes(I sum, U weights, U x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+  return sum;
+}
+INLINE F dot_pairs(F sum, U weights, U x) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+  return sum;
+}
+
+#elif defined(ISA_avx2)
+
+INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
+INLINE bool any_at_least(F a, F b) { return _mm256_movemask_ps(F(a >= b)); }
+INLINE U widen16(const void* from) { return U(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+INLINE U widen8(const void* from) { return U(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
+INLINE F load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE void store_int8(void* to, I value) {
+  __m128i low = _mm256_castsi256_si128(__m256i(value)), high = _mm256_extracti128_si256(__m256i(value), 1);
+  __m128i words = _mm_packs_epi32(low, high);
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
+}
+INLINE __m256i pair_sums(U weights, U x) { return _mm256_maddubs_epi16(__m256i(weights), __m256i(x)); }
+INLINE I quad_sums(__m256i pairs, int gain) { return I(_mm256_madd_epi16(pairs, _mm256_set1_epi16(gain))); }
+INLINE I dot_bytes(I sum, U weights, U x) {  // by nibbles, because whole bytes would saturate
+  return sum + quad_sums(pair_sums(weights & 0x0f0f0f0f, x), 1) +
+         quad_sums(pair_sums(weights >> 4 & 0x0f0f0f0f, x), 16);
+}
+INLINE I dot_nibbles(I sum, U low, U x_low, U high, U x_high) {
+  return sum + quad_sums(_mm256_add_epi16(pair_sums(low, x_low), pair_sums(high, x_high)), 1);
+}
+
+#else
+
+INLINE F max(F a, F b) { return a > b ? a : b; }
+INLINE U widen16(const void* from) { return __builtin_convertvector(load<Vector<uint16_t, W>>(from), U); }
+INLINE U widen8(const void* from) { return __builtin_convertvector(load<Vector<uint8_t, W>>(from), U); }
+INLINE void store_int8(void* to, I value) { store(to, __builtin_convertvector(value, Vector<int8_t, W>)); }
+INLINE bool any_at_least(F a, F b) {
+  auto halves = Vector<uint64_t, 2>(a >= b);
+  return halves[0] | halves[1];
+}
+
+#if defined(__aarch64__)
+INLINE F fma(F a, F b, F c) { return vfmaq_f32(c, a, b); }
+INLINE F load_f16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+#else
+INLINE F fma(F a, F b, F c) { return a * b + c; }
+INLINE F load_f16(const void* from) {
+  U bits = widen16(from);
+  return F(U(F((bits & 0x7fff) << 13) * 0x1p112f) | (bits & 0x8000) << 16);
+}
+#endif
+
+#if defined(ISA_neon)
+INLINE I dot_bytes(I sum, U weights, U x) { return vdotq_s32(sum, int8x16_t(weights), int8x16_t(x)); }
+#else
+using Shorts = Vector<int16_t, 2 * W>;
+using Unsigned = Vector<uint16_t, 2 * W>;
+INLINE Shorts even_products(U weights, U x) { return Shorts(weights & 0x00ff00ff) * (Shorts(Unsigned(x) << 8) >> 8); }
+INLINE Shorts odd_products(U weights, U x) { return Shorts(Unsigned(weights) >> 8) * (Shorts(x) >> 8); }
+INLINE I pair_sums(Shorts products) { return (I(U(products) << 16) >> 16) + (I(products) >> 16); }
+INLINE I dot_bytes(I sum, U weights, U x) {
+  return sum + pair_sums(even_products(weights, x)) + pair_sums(odd_products(weights, x));
+}
+INLINE I dot_nibbles(I sum, U low, U x_low, U high, U x_high) {
+  return sum + pair_sums(even_products(low, x_low) + odd_products(low, x_low) + even_products(high, x_high) +
+                         odd_products(high, x_high));
+}
+#endif
+
+#endif
+
+#if defined(ISA_avx512) || defined(ISA_neon)
+INLINE I dot_nibbles(I sum, U low, U x_low, U high, U x_high) {
+  return dot_bytes(dot_bytes(sum, low, x_low), high, x_high);
+}
+#endif
+
+#if defined(ISA_neon)
+constexpr bool kSignedWeights = true;  // `dot_bytes` takes the weights less 128
+#else
+constexpr bool kSignedWeights = false;
+#endif
+
+INLINE U round_to_bf16(F value) { return (U(value) + 0x7fff + (U(value) >> 16 & 1)) >> 16; }
+
+#if defined(ISA_avx512)
+constexpr Format kPaired = Format::bf16;
+INLINE void store_bf16(byte* to, F first, F second) { store(to, _mm512_cvtne2ps_pbh(second, first)); }
+#else
+constexpr Format kPaired = Format::f32;
+INLINE void store_bf16(byte* to, F first, F second) {
+  store(to, __builtin_convertvector(round_to_bf16(first), Vector<uint16_t, W>));
+  store(to + 2 * W, __builtin_convertvector(round_to_bf16(second), Vector<uint16_t, W>));
+}
+#endif
+
+INLINE U bf16_pairs(F low, F high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
+
+template <int distance = W / 2>
+INLINE float sum_lanes(F value) {
+  if constexpr (distance == 0) return value[0];
+  else return sum_lanes<distance / 2>(value + exchange<distance>(value, Lanes{}));
+}
+template <int distance = W / 2>
+INLINE float max_lanes(F value) {
+  if constexpr (distance == 0) return value[0];
+  else return max_lanes<distance / 2>(max(value, exchange<distance>(value, Lanes{})));
+}
+
+// The first `count` floats, or a whole vector if there are more.
+INLINE F load_some(const float* from, int count, float rest = 0) {
+  if (count >= W) return load(from);
+  F value = splat(rest);
+  if (count > 0) __builtin_memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+INLINE void store_some(float* to, int count, F value) {
+  if (count >= W) store(to, value);
+  else if (count > 0) __builtin_memcpy(to, &value, count * sizeof(float));
+}
+
+constexpr float kRounder = 12582912.0f;  // adding it leaves the nearest integer in the low bits
+constexpr float kLog2e = 1.44269504f;
+
+// For x <= 0. It is exactly 1 at 0 and exactly 0 from -127 down. Relative error 3e-7, or 1e-4 if rough.
+template <bool rough = false>
+INLINE F exp2(F x) {
+  x = max(x, splat(-127));
+  F shifted = x + kRounder, r = x - (shifted - kRounder), p;
+  if constexpr (rough) {
+    p = fma(fma(splat(0.05500893f), r, splat(0.24221096f)), r, splat(0.69328293f));
+  } else {
+    p = fma(fma(splat(1.32647272e-3f), r, splat(9.67151265e-3f)), r, splat(5.55073374e-2f));
+    p = fma(fma(p, r, splat(0.240222421f)), r, splat(0.693146978f));
+  }
+  return fma(p, r, splat(1)) * F((U(shifted) + 127) << 23);
+}
+INLINE F magnitude(F x) { return F(U(x) & 0x7fffffff); }
+INLINE F sigmoid(F x) {
+  F small = exp2(magnitude(x) * -kLog2e);
+  return (x < 0 ? small : splat(1)) / (small + 1);
+}
+
+}  // namespace
+}  // namespace paceline

@@ -1,0 +1,36 @@
+// Compiled once for each instruction set, with ISA set to its name and ISA_<name> defined.
+#include "mixing.h"
+#include "product.h"
+#include "rows.h"
+
+#define QUOTE(name) #name
+#define NAME_OF(name) QUOTE(name)
+
+namespace paceline {
+
+const Kernels ISA = {
+    .name = NAME_OF(ISA),
+    .panel = kPanel,
+    .paired = kPaired,
+    .product = product,
+    .encode = encode,
+    .transpose = transpose,
+    .pair_up = pair_up,
+    .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
+    .swiglu = swiglu,
+    .sigmoid_gate = sigmoid_gate,
+    .gelu = gelu,
+    .add_scaled = add_scaled,
+    .softmax = softmax,
+    .attend = attend,
+    .merge = merge,
+    .expand_page = expand_page,
+    .convolve = convolve,
+    .recur = recur,
+    .peak = peak,
+    .find = find,
+    .mass = mass,
+};
+
+}  // namespace paceline

@@ -1,0 +1,109 @@
+// The inner loops, as one table for each instruction set. Everything else is compiled once.
+//
+// isa/ includes this header, so it holds only plain data: the linker could otherwise pick an inline
+// function's AVX-512 copy for every caller.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace paceline {
+
+using byte = uint8_t;
+
+constexpr int kStrip = 32;  // columns; a multiple of every instruction set's panel
+constexpr int kPage = 256;  // tokens in a page of keys and values
+constexpr int kMaxHead = 512;  // dimensions
+constexpr int kTail = 16;  // floats after a partial attention result: its peak, its sum, and padding
+constexpr float kNoPeak = -1e30f;
+
+enum class Storage { q4, q8, bf16, f16, f32 };
+
+// A row of activations. int8 rows are [depth] codes, then a float (step, sum) for each group.
+enum class Format { int8x32, int8x64, bf16, f32 };
+
+// A weight matrix in panels of `Kernels::panel` output columns. A panel is a run of [panel] 32-bit words,
+// each holding one column's next few weights. A quantised group ends with [panel] scales and [panel] biases.
+struct Panels {
+  const byte* data;
+  size_t panel_bytes;
+  int depth;
+  Storage storage;
+  Storage scale_type;
+  int group;
+  const float* bias;  // null, or padded to whole strips
+};
+
+// out[row][0, count) = rows[row] . columns [first, first + count) + bias + residual[row]
+struct Product {
+  const byte* const* rows;
+  int row_count;
+  int first;  // a multiple of kStrip
+  int count;
+  float* out;
+  size_t stride;  // of out and residual
+  const float* residual;
+};
+
+// One head's page, in words of two bfloat16s. Keys are [kPage / 32][width / 2][32 tokens] and values are
+// [width / 32][kPage / 2][32 dimensions], so both are the panels of a matrix product.
+struct PageVisit {
+  const byte* page;  // the keys, then the values
+  const byte* next;  // what to prefetch
+  int width;  // the head's, in whole strips
+  const byte* const* queries;  // in `Kernels::paired` format
+  const int* begin;  // each query sees tokens [begin, end) of the page
+  const int* end;
+  int count;
+  float scale;  // to base-2 logarithms
+  float* partials;  // [count][width + kTail]; the page is merged into them
+};
+
+// The gated-delta rule for kStrip value dimensions of one head.
+struct Recurrence {
+  const float* before;  // [depth][kStrip]
+  float* after;
+  int depth;
+  int steps;
+  const float* queries;  // these three have `stride` floats a step
+  const float* keys;
+  float* values;  // replaced by the outputs
+  size_t stride;
+  const float* gates;  // [steps][decay, beta]
+};
+
+struct Kernels {
+  const char* name;
+  int panel;
+  Format paired;  // what bfloat16 weights are multiplied with
+
+  void (*product)(const Panels&, const Product&);
+  // x is elements [first, first + count) of a row. `first` starts a group; the end is zero-padded to a strip.
+  void (*encode)(Format, const float* x, int first, int count, int depth, byte* row);
+  void (*transpose)(const void* from, size_t from_stride, int rows, int columns, void* to, size_t to_stride);
+  void (*pair_up)(const float* low, const float* high, uint32_t* words);  // kStrip bfloat16 pairs
+
+  void (*rms_norm)(const float* x, const float* weight, float eps, float gain, int n, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int n, float* out);
+  void (*swiglu)(const float* gate, const float* x, int n, float* out);
+  void (*sigmoid_gate)(const float* gate, const float* x, float gain, int n, float* out);
+  void (*gelu)(const float* x, bool exact, int n, float* out);
+  void (*add_scaled)(const float* x, float gain, int n, float* sum);
+  void (*softmax)(float* x, float gain, int n);
+
+  void (*attend)(const PageVisit&);
+  void (*merge)(const float* part, int width, float* sum);
+  void (*expand_page)(const byte* codes, int bits, int width, int tokens, byte* page);
+
+  // silu(sum of inputs[tap] * weights[tap * stride])
+  void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps, int n, float* out);
+  void (*recur)(const Recurrence&);
+
+  float (*peak)(const float* x, int n);
+  int (*find)(const float* x, int from, int n, float least);  // the first x >= least, or n
+  float (*mass)(const float* x, int n, float peak, float gain, float least);  // of exp((x - peak) * gain), x >= least
+};
+
+extern const Kernels avx512, avx2, neon, portable;
+
+}  // namespace paceline

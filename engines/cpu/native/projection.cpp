@@ -1,0 +1,81 @@
+#include "projection.h"
+
+#include <stdexcept>
+
+namespace paceline {
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// An odd number of cache lines, so that rows do not compete for the same sets.
+size_t Encoded::row_bytes(Format format) const {
+  size_t padded = round_up(depth, kStrip);
+  size_t bytes = format == Format::f32 ? 4 * padded : format == Format::bf16 ? 2 * padded : padded + padded / 4;
+  return round_up(bytes, 64) | 64;
+}
+
+void Encoded::need(Format format) {
+  byte**& pointers = formats_[int(format)];
+  if (pointers) return;
+  size_t stride = row_bytes(format), table = round_up(rows * sizeof(byte*), 64);
+  byte* data = device_.scratch<byte>(table + rows * stride);
+  pointers = reinterpret_cast<byte**>(data);
+  for (int row = 0; row < rows; row++) pointers[row] = data + table + row * stride;
+}
+
+void Encoded::set(int row, const float* x, int first, int count) const {
+  for (int format = 0; format < 4; format++)
+    if (formats_[format]) device_.kernels.encode(Format(format), x, first, count, depth, formats_[format][row]);
+}
+
+void Encoded::set_all(const float* x, const std::optional<Norm>& norm) const {
+  size_t stride = round_up(depth, kStrip);
+  float* normed = device_.scratch<float>(device_.pool.threads() * stride);
+  device_.each_row(rows, depth, [&](size_t row, int thread) {
+    if (norm) norm->apply(device_.kernels, x + row * depth, normed + thread * stride);
+    set(row, norm ? normed + thread * stride : x + row * depth, 0, depth);
+  });
+}
+
+int Encoded::block(Format format) const {
+  size_t most = std::clamp<size_t>((384 << 10) / row_bytes(format), 64, 128) / 8 * 8;
+  return rows <= int(most) ? rows : round_up(ceil_div(rows, ceil_div(rows, most)), 8);
+}
+
+void multiply(Device& device, const Encoded& x, std::span<const MatrixRef> matrices, float* out, size_t stride,
+              const float* residual) {
+  int strips = 0, block = x.block(matrices[0]->format);
+  for (auto& matrix : matrices) strips += ceil_div(matrix->columns, kStrip);
+  device.pool.run(ceil_div(x.rows, block) * strips, [&](int task, int) {
+    int row = task / strips * block, column = task % strips * kStrip;
+    size_t at = row * stride;
+    const MatrixRef* matrix = matrices.data();
+    for (; column >= (*matrix)->columns; matrix++) {
+      at += (*matrix)->columns;
+      column -= round_up((*matrix)->columns, kStrip);
+    }
+    at += column;
+    device.kernels.product((*matrix)->panels(), {x.in((*matrix)->format) + row, std::min(block, x.rows - row), column,
+                                                 std::min(kStrip, (*matrix)->columns - column), out + at, stride,
+                                                 residual ? residual + at : nullptr});
+  });
+}
+
+Projection::Projection(std::optional<Norm> norm, std::vector<MatrixRef> matrices)
+    : depth(matrices.at(0)->depth), norm_(std::move(norm)), matrices_(std::move(matrices)) {
+  require(!norm_ || int(norm_->weight.size()) == depth, "a norm's width differs from its projection's");
+  for (auto& matrix : matrices_) {
+    require(matrix->depth == depth, "projections of one input differ in width");
+    columns += matrix->columns;
+  }
+}
+
+void Projection::run(Device& device, const float* x, int rows, const float* residual, float* out) const {
+  Encoded encoded(device, rows, depth);
+  for (auto& matrix : matrices_) encoded.need(matrix->format);
+  encoded.set_all(x, norm_);
+  multiply(device, encoded, matrices_, out, columns, residual);
+}
+
+}  // namespace paceline
