@@ -61,7 +61,9 @@ class AttentionParts:
     head_dim: int
     scale: float
     rope: Rope
-    gated: bool = False  # q_proj gives [heads, (query, gate)]; sigmoid(gate) multiplies the attention's output
+    gated: bool = (
+        False  # q_proj gives [heads, (query, gate)]; sigmoid(gate) multiplies the attention's output
+    )
     causal: bool = True  # if not, a row also sees the later rows of its span
     window: int | None = None  # a row at cache index i sees index j only if i - j < window
     kv_bits: int | None = None  # keys and values are stored with 8 or 4 bits

@@ -26,6 +26,9 @@ class State(Protocol):
     def trim(self, length: int) -> None:
         """Roll back to a length inside the last pass, which must have been fed as tentative."""
 
+    def rewind(self, length: int) -> None:
+        """Drop the attention entries past any length. `restore` must follow."""
+
     def read(self, start: int, end: int) -> list[mx.array]:
         """The attention entries of those tokens, with the token as the first axis."""
 
@@ -33,7 +36,7 @@ class State(Protocol):
         """The state that cannot be rewound, at `length`. Later passes leave these arrays as they are."""
 
     def restore(self, pieces: Sequence[Sequence[mx.array]], recurrent: Sequence[mx.array]) -> None:
-        """Fill a new state from results of `read` and `recurrent`."""
+        """Append results of `read`, and take the result of `recurrent` that goes with their end."""
 
     def arrays(self) -> list[mx.array]:
         """What to evaluate to end the lazy graph."""

@@ -25,6 +25,8 @@ class LibraryState:
                 cache.trim(self.length - length)
         self.length = length
 
+    rewind = trim
+
     def read(self, start: int, end: int) -> list[mx.array]:
         buffers = [buffer for cache in self.caches for buffer in (cache.keys, cache.values)]
         return [mx.contiguous(buffer[0, :, start:end].swapaxes(0, 1)) for buffer in buffers]
@@ -33,10 +35,12 @@ class LibraryState:
         return []
 
     def restore(self, pieces: Sequence[Sequence[mx.array]], recurrent: Sequence[mx.array]) -> None:
+        if not pieces:
+            return
         whole = [join(parts).swapaxes(0, 1)[None] for parts in zip(*pieces, strict=True)]
         for cache, keys, values in zip(self.caches, whole[::2], whole[1::2], strict=True):
             cache.update_and_fetch(keys, values)
-        self.length = whole[0].shape[2]
+        self.length += whole[0].shape[2]
 
     def arrays(self) -> list[mx.array]:
         leaves = tree_flatten([cache.state for cache in self.caches])
@@ -72,9 +76,8 @@ class LibraryTarget:
         wanted = []
         for feed in feeds:
             size, extra = feed.tokens.size, {}
-            if hasattr(
-                self._model, "get_rope_index"
-            ):  # left alone, it would reuse another request's positions
+            # Left alone, it would reuse another request's positions.
+            if hasattr(self._model, "get_rope_index"):
                 extra["position_ids"] = mx.broadcast_to(mx.arange(size) + feed.position, (3, 1, size))
             with self._running():
                 result = self._model(feed.tokens[None], cache=cast(LibraryState, feed.state).caches, **extra)

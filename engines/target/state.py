@@ -41,10 +41,14 @@ class PackedState:
         self.recurrents = recurrents
 
     def trim(self, length: int) -> None:
-        for cache in self.caches:
-            cache.length = length
         for layer in self.recurrents:
             layer.drop(self.length - length)
+        self.rewind(length)
+
+    def rewind(self, length: int) -> None:
+        if length != self.length:
+            for cache in self.caches:
+                cache.length = length
         self.length = length
 
     def read(self, start: int, end: int) -> list[mx.array]:
@@ -54,8 +58,8 @@ class PackedState:
         return [array for layer in self.recurrents for array in layer.state]
 
     def restore(self, pieces: Sequence[Sequence[mx.array]], recurrent: Sequence[mx.array]) -> None:
-        each = len(pieces[0]) // len(self.caches)
-        for index, cache in enumerate(self.caches):
+        for index, cache in enumerate(self.caches if pieces else ()):
+            each = len(pieces[0]) // len(self.caches)
             cache.extend([piece[index * each : (index + 1) * each] for piece in pieces])
         for index, layer in enumerate(self.recurrents):
             layer.state = DeltaState(*recurrent[2 * index : 2 * index + 2])

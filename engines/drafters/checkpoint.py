@@ -1,0 +1,87 @@
+"""Reading a drafter's files, and fitting its tensors to a module."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten
+
+from paceline.engines.backend import Module
+from paceline.engines.target.base import LoadError
+
+Weights = dict[str, mx.array]
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    config: dict[str, Any]  # in the Hub's terms, whatever the file's format
+    weights: Weights
+    bits: int | None = None  # to quantise to, unless the user says otherwise
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise LoadError(f"its config.json cannot be read: {error}") from error
+    if not isinstance(config, dict):
+        raise LoadError("its config.json does not hold an object")
+    return config
+
+
+def read_weights(files: list[Path]) -> Weights:
+    """Lazily: only the files' headers are read."""
+    weights: Weights = {}
+    for file in sorted(files):
+        try:
+            weights |= cast(Weights, mx.load(str(file)))
+        except (RuntimeError, ValueError) as error:
+            raise LoadError(f"{file.name} cannot be read: {error}") from error
+    return weights
+
+
+def _some(names: set[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def fill(module: Module, weights: Weights, config: dict[str, Any]) -> None:
+    """Loads every tensor, and refuses any that is missing, unknown or misshapen."""
+
+    def stored_as(path: str, layer: Module) -> dict[str, object] | bool:
+        # The shapes tell the bits, so it does not matter under which prefix an override was written.
+        if (
+            f"{path}.scales" not in weights
+            or f"{path}.weight" not in weights
+            or not hasattr(layer, "to_quantized")
+        ):
+            return False
+        width, packed, scales = layer.weight.shape[-1], weights[f"{path}.weight"], weights[f"{path}.scales"]
+        mode = (
+            "affine" if f"{path}.biases" in weights else config.get("quantization", {}).get("mode", "affine")
+        )
+        return {"group_size": width // scales.shape[-1], "bits": 32 * packed.shape[-1] // width, "mode": mode}
+
+    nn.quantize(module, class_predicate=stored_as)
+    shapes = {name: array.shape for name, array in tree_flatten(module.parameters())}
+    if unknown := weights.keys() - shapes.keys():
+        raise LoadError(f"it has unknown tensors: {_some(unknown)}")
+    if missing := shapes.keys() - weights.keys():
+        raise LoadError(f"it lacks tensors: {_some(missing)}")
+    for name, shape in shapes.items():
+        if weights[name].shape != shape:
+            raise LoadError(f"its {name} has the shape {weights[name].shape}, but its config says {shape}")
+    module.load_weights(list(weights.items()))
+    module.eval()
+
+
+def check_pairing(**sizes: tuple[int | None, int]) -> None:
+    """Each is the drafter's figure, if it states one, and the target's."""
+    wrong = [
+        f"{name} {own} against {wanted}" for name, (own, wanted) in sizes.items() if own not in (None, wanted)
+    ]
+    if wrong:
+        raise LoadError(f"it was made for another model ({', '.join(wrong)})")

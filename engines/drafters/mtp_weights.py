@@ -1,0 +1,72 @@
+"""The forms that an MTP head comes in, each as a module with mlx-community's tensor names."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from mlx import nn
+from mlx_vlm.speculative.drafters.qwen3_5_mtp.config import Qwen3_5MTPConfig
+from mlx_vlm.speculative.drafters.qwen3_5_mtp.qwen3_5_mtp import Qwen3_5MTPDraftModel
+
+from paceline.engines.backend import Module
+from paceline.engines.drafters.checkpoint import Checkpoint, fill, read_config, read_weights
+from paceline.engines.drafters.dflash_weights import group
+from paceline.engines.target.base import LoadError
+
+QWEN_TYPE = "qwen3_5_mtp"
+OWN_TYPE, OWN_VERSION = "paceline_mtp", 1  # for other targets: the same names around their own decoder layer
+OWN_FAMILIES = ("llama", "qwen2", "qwen3")
+
+
+def mtp_module(config: dict[str, Any]) -> Module:
+    """With its weights not yet loaded."""
+    if config["model_type"] == QWEN_TYPE:
+        return Qwen3_5MTPDraftModel(Qwen3_5MTPConfig.from_dict(config))
+    if config.get("format_version") != OWN_VERSION:
+        raise LoadError(
+            f"its format_version is {config.get('format_version')}, and this release reads {OWN_VERSION}"
+        )
+    text = config["text_config"]
+    if text["model_type"] not in OWN_FAMILIES:
+        raise LoadError(
+            f"its layer is of the {text['model_type']} architecture, not {', '.join(OWN_FAMILIES)}"
+        )
+    package = importlib.import_module(f"mlx_vlm.models.{text['model_type']}")
+    settings, hidden = package.ModelConfig.from_dict(dict(text)), text["hidden_size"]
+    norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    return group(
+        fc=nn.Linear(2 * hidden, hidden, bias=False),
+        layers=[package.language.TransformerBlock(settings)],
+        **{name: nn.RMSNorm(hidden, settings.rms_norm_eps) for name in norms},
+    )
+
+
+def load_mtp_module(checkpoint: Checkpoint) -> Module:
+    module, weights = mtp_module(checkpoint.config), checkpoint.weights
+    if checkpoint.config["model_type"] == QWEN_TYPE:
+        weights = module.sanitize(weights)  # stacks the experts, and adds 1 to norms under the Hub's `mtp.`
+    fill(module, weights, checkpoint.config)
+    return module
+
+
+def embedded_head(folder: Path) -> Checkpoint | None:
+    """The head inside a target. Only tensors tell: conversions drop them and keep `mtp_num_hidden_layers`."""
+    config = read_config(folder)
+    files = {*folder.glob("*.safetensors")}
+    if isinstance(sidecar := config.get("mtp_file"), str):
+        if ".." in Path(sidecar).parts or Path(sidecar).is_absolute() or not (folder / sidecar).is_file():
+            raise LoadError(f"its mtp_file {sidecar!r} is not in its folder")
+        files.add(folder / sidecar)
+    weights = {
+        name.removeprefix("language_model.mtp."): array
+        for name, array in read_weights(list(files)).items()
+        if name.startswith(("mtp.", "language_model.mtp."))
+    }
+    if not weights:
+        return None
+    if not str(config.get("model_type")).startswith("qwen3_5"):
+        raise LoadError(
+            f"a head inside a model of the {config.get('model_type')} architecture is not supported"
+        )
+    own = {"model_type": QWEN_TYPE, "text_config": config.get("text_config", config)}
+    return Checkpoint(folder, own | {"quantization": config.get("quantization", {})}, weights)

@@ -1,0 +1,91 @@
+"""How often one source's drafts are right on one kind of request.
+
+An answer does not depend on what was drafted, so every draft is scored against it afterwards, even one
+that was never verified. A probe thus costs only the drafter's own pass, and lookup learns for free.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass
+
+from paceline.engines.governor.policy import GRAMMAR, LOOKUP, Draft
+
+_KEPT = 0.96  # of the evidence, at each new draft
+_CONFIDENCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
+_MATCHES = (2, 3, 4, 6, 8, 12, 20, 32, 64)
+_MATCH_PRIORS = (0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.96, 0.98)
+_HOPELESS = 0.01
+
+
+@dataclass(slots=True)
+class _Rate:
+    hits: float = 0.0
+    trials: float = 0.0
+
+    def towards(self, prior: float, weight: float) -> float:
+        return (self.hits + prior * weight) / (self.trials + weight)
+
+    def fade(self, kept: float) -> None:
+        self.hits *= kept
+        self.trials *= kept
+
+
+def _signal(draft: Draft, position: int) -> tuple[int, int, float]:
+    """How sure the source is of that token, as a level; how deep it lies; and the chance to start from."""
+    if draft.source == LOOKUP:
+        level = bisect_right(_MATCHES, draft.match + position)
+        return level, draft.recalled, _MATCH_PRIORS[level]
+    confidence = draft.confidence[position]
+    return bisect_right(_CONFIDENCES, confidence), (position > 0) + (position > 3), confidence
+
+
+class Acceptance:
+    def __init__(self) -> None:
+        # Each rate is conditional on all the tokens before being right.
+        self._by_position = [_Rate(0.8, 1.0)]  # hopeful, so that a new drafter is tried
+        self._by_level: dict[int, _Rate] = defaultdict(_Rate)
+        self._by_both: dict[tuple[int, int], _Rate] = defaultdict(_Rate)
+
+    def expected(self, depth: int) -> list[float]:
+        """Before drafting: the chance that a draft is right up to each position."""
+        chances, alive = [], 1.0
+        rate = self._by_position[0].towards(0, 0)
+        for position in range(depth):
+            if 0 < position < len(self._by_position):
+                rate = self._by_position[position].towards(rate, 3)
+            alive *= rate
+            chances.append(alive)
+        return chances
+
+    def chances(self, draft: Draft, most: int) -> list[float]:
+        """The same for a draft in hand, as far as it has any chance."""
+        size = min(most, draft.usable, len(draft.tokens))
+        if draft.source == GRAMMAR:
+            return [1.0] * size
+        chances, alive = [], 1.0
+        for position in range(size):
+            level, group, prior = _signal(draft, position)
+            alive *= self._by_both[level, group].towards(self._by_level[level].towards(prior, 2), 3)
+            if alive < _HOPELESS:
+                break
+            chances.append(alive)
+        return chances
+
+    def score(self, draft: Draft, hits: int, *, missed: bool, staleness: float = 1.0) -> None:
+        """`staleness` counts this draft as so many in fading the older ones."""
+        kept, tried = _KEPT**staleness, hits + missed
+        if draft.source != LOOKUP:
+            self._by_position += [_Rate() for _ in range(tried - len(self._by_position))]
+            for position, rate in enumerate(self._by_position):
+                rate.fade(kept)
+                rate.trials += position < tried
+                rate.hits += position < hits
+        faded = set()
+        for position in range(tried):
+            level, group, _ = _signal(draft, position)
+            for rate in (self._by_level[level], self._by_both[level, group]):
+                if id(rate) not in faded:
+                    faded.add(id(rate))
+                    rate.fade(kept)
+                rate.trials += 1
+                rate.hits += position < hits

@@ -1,0 +1,230 @@
+"""Each round, the drafter and the width with the most expected tokens for a measured second."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from paceline.engines.governor.acceptance import Acceptance
+from paceline.engines.governor.costs import Costs, load_of
+from paceline.engines.governor.policy import GRAMMAR, LOOKUP, Bet, Choice, Pass, Row
+
+PROBE_SHARE = 0.012  # of the working time, at most, goes to drafters that are not expected to pay
+_MOST_DRAFTED = 127  # tokens in one round of a whole batch
+_MARGIN = 1.02  # a draft must beat the plain step by this, since that can be queued ahead
+_HORIZON = 128  # tokens over which catching up is expected to pay off
+_LONGEST_WAIT = 512  # rounds between probes
+
+
+@dataclass
+class _Record:
+    """One source on one kind of request."""
+
+    acceptance: Acceptance = field(default_factory=Acceptance)
+    ran_at: int = 0  # round
+    scored_at: int = 0
+    wait: int = 4  # rounds until the next probe
+    bonus: float = 1.0  # what cutting by confidence gains over the best fixed width
+
+
+class _Outlook(NamedTuple):
+    speed: float  # in plain speeds
+    width: int
+    depth: int  # worth drafting, so that a confident draft can go past `width`
+    probe_depth: int
+    probe_cost: float
+
+
+def _best_cut(chances: Sequence[float], rows: int, costs: Sequence[float], sunk: float) -> tuple[float, int]:
+    """The tokens per unit of cost, and the number of draft tokens that gives it. `chances` descend."""
+    tokens = float(rows)
+    best, width = _MARGIN * tokens / (sunk + costs[0]), 0
+    for count, chance in enumerate(chances[:_MOST_DRAFTED], 1):
+        tokens += chance
+        if (speed := tokens / (sunk + costs[count])) > best:
+            best, width = speed, count
+    return best, width
+
+
+class Governor:
+    def __init__(self, depths: Mapping[str, int], most: int, clock: Callable[[], float]) -> None:
+        """`depths` has the most that each drafter can propose, and `most` caps every draft."""
+        self._depths = {name: min(depth, most) for name, depth in depths.items()}
+        self._most, self._clock = most, clock
+        self._costs = Costs()
+        self._records: dict[tuple[str, str], _Record] = defaultdict(_Record)
+        self._round, self._mark = 0, clock()
+        self._sunk = 0.0  # the cost of this round's drafting
+        self._catching_up = 0.0  # seconds, for the pass under way
+        self._credit = 0.0  # seconds that probes may take
+        self._outlooks: dict[str, _Outlook] = {}
+        self._outlooks_for: object = None
+        self.reason = "nothing has been decoded yet"
+
+    def _lap(self) -> float:
+        before, self._mark = self._mark, self._clock()
+        return max(self._mark - before, 1e-9)
+
+    def begin(self) -> None:
+        self._lap()
+
+    def worked(self, seconds: float) -> None:
+        self._credit += PROBE_SHARE * seconds
+
+    def plan(self, rows: Sequence[Row]) -> list[Pass]:
+        if not self._depths or self._costs.plain_is_due(load := load_of(rows)):
+            return []
+        # Weighing the drafters would be most of a parked round's bookkeeping, so it is kept a while.
+        situation = (load, [row.kind for row in rows], self._round // 8)
+        if situation != self._outlooks_for:
+            self._outlooks = {name: self._outlook(name, rows) for name in self._depths}
+            self._outlooks_for = situation
+        name, best = max(self._outlooks.items(), key=lambda item: item[1].speed)
+        passes = []
+        if best.speed <= _MARGIN:
+            self.reason = f"{name} is parked on {rows[0].kind}: it would run at {best.speed:.2f}x plain"
+        elif best.speed > (free := self._weigh(rows)[0]):
+            self.reason = f"{name} drafts about {best.width} on {rows[0].kind}: {best.speed:.2f}x plain"
+            passes.append(Pass(name, best.depth))
+        else:
+            self.reason = f"free drafts give {free:.2f}x plain, and {name} would give {best.speed:.2f}x"
+            return []
+        return passes + self._probe(rows, [other for other in self._depths if not passes or other != name])
+
+    def _probe(self, rows: Sequence[Row], parked: Sequence[str]) -> list[Pass]:
+        if not parked:
+            return []
+        name = min(parked, key=lambda name: self._due(name, rows))  # so neither starves the other
+        outlook = self._outlooks[name]
+        price = (outlook.probe_cost + self._costs.catching_up(name, rows)) * self._costs.pace
+        self._credit = min(self._credit, 2 * price)  # a good spell does not buy a burst of probes
+        if self._round < self._due(name, rows) or self._credit < price:
+            return []
+        return [Pass(name, outlook.probe_depth, probe=True)]
+
+    def _due(self, name: str, rows: Sequence[Row]) -> int:
+        return min(record.ran_at + record.wait for record in (self._records[name, row.kind] for row in rows))
+
+    def _outlook(self, name: str, rows: Sequence[Row]) -> _Outlook:
+        load, count = load_of(rows), len(rows)
+        most = max(1, min(self._depths[name], _MOST_DRAFTED // count))
+        records = [self._records[name, row.kind] for row in rows]
+        gains = [
+            sum(at) for at in zip(*(record.acceptance.expected(most) for record in records), strict=True)
+        ]
+        drafting, verifying = (
+            self._costs.drafting(name, load, most),
+            self._costs.verifying(load, most * count),
+        )
+        horizon = sum(max(1, min(row.remaining, _HORIZON)) for row in rows)
+        backlog = self._costs.catching_up(name, rows) / horizon  # for each token
+        tokens, best, width = float(count), 0.0, 1
+        for size in range(1, most + 1):
+            tokens += gains[size - 1]
+            if (speed := tokens / (drafting[size] + verifying[size * count] + backlog * tokens)) > best:
+                best, width = speed, size
+        depth = width
+        while depth < min(most, 2 * width + 2) and gains[depth] > 2 * best * (
+            drafting[depth + 1] - drafting[depth]
+        ):
+            depth += 1
+        probe_depth = min(most, 1 + sum(gain > 0.1 * count for gain in gains))
+        speed = best * verifying[0] / count * sum(record.bonus for record in records) / count
+        return _Outlook(speed, width, depth, probe_depth, drafting[probe_depth])
+
+    def caught_up(self, drafter: str, tokens: int) -> None:
+        self._catching_up = self._lap()
+        self._costs.caught_up(drafter, tokens, self._catching_up)
+
+    def drafted(self, rows: Sequence[Row], done: Pass) -> None:
+        seconds, load = self._lap(), load_of(rows)
+        self._costs.drafted(done.drafter, load, done.depth, seconds)
+        if done.probe:
+            self._credit -= seconds + self._catching_up
+        else:
+            self._sunk += seconds / self._costs.pace
+        self._catching_up, self._outlooks_for = 0.0, None
+
+        # The outlook knows only fixed widths. See what the drafter's confidence adds to that.
+        records = [self._records[done.drafter, row.kind] for row in rows]
+        each = [
+            record.acceptance.chances(row.drafts[-1], done.depth)
+            for record, row in zip(records, rows, strict=True)
+        ]
+        width, sunk = min(self._outlooks[done.drafter].width, done.depth), seconds / self._costs.pace
+        costs = self._costs.verifying(load, done.depth * len(rows))
+        fixed = (len(rows) + sum(sum(chances[:width]) for chances in each)) / (
+            sunk + costs[width * len(rows)]
+        )
+        cut, _ = _best_cut(
+            sorted((c for chances in each for c in chances), reverse=True), len(rows), costs, sunk
+        )
+        for record in records:
+            record.ran_at = self._round
+            record.bonus += 0.05 * (min(cut / fixed, 1.5) - record.bonus)
+
+    def choose(self, rows: Sequence[Row]) -> list[Choice]:
+        speed, choices = self._weigh(rows)
+        if not self._depths:
+            drafting = next((choice.draft for choice in choices if choice.width), None)
+            self.reason = (
+                f"{drafting.source} drafts: {speed:.2f}x plain" if drafting else "no draft would pay"
+            )
+        return choices
+
+    def _weigh(self, rows: Sequence[Row]) -> tuple[float, list[Choice]]:
+        """Each row's best draft, cut where the whole batch stops gaining; and the speed, in plain speeds."""
+        if not any(row.drafts for row in rows) or self._costs.plain_is_due(load := load_of(rows)):
+            return 1.0, [Choice(None, 0)] * len(rows)
+        offers = [
+            [(d, self._records[d.source, row.kind].acceptance.chances(d, self._most)) for d in row.drafts]
+            for row in rows
+        ]
+        longest = sum(max((len(chances) for _, chances in offer), default=0) for offer in offers)
+        costs = self._costs.verifying(load, min(longest, _MOST_DRAFTED))
+        best = [
+            max(offer, key=lambda one: _best_cut(one[1], len(rows), costs, self._sunk), default=(None, []))
+            for offer in offers
+        ]
+        merged = sorted(
+            ((c, index) for index, (_, chances) in enumerate(best) for c in chances), reverse=True
+        )
+        speed, total = _best_cut([chance for chance, _ in merged], len(rows), costs, self._sunk)
+        widths = [0] * len(rows)
+        for _, index in merged[:total]:
+            widths[index] += 1
+        choices = [Choice(draft, width) for (draft, _), width in zip(best, widths, strict=True)]
+        return speed * costs[0] / len(rows), choices
+
+    def verified(self, rows: Sequence[Row], drafted: int) -> None:
+        seconds = self._lap()
+        self._costs.verified(load_of(rows), drafted, seconds)
+        self.worked(seconds)
+        self._round += 1
+        self._sunk = 0.0
+
+    def committed(self, row: Row, tokens: Sequence[int], *, last: bool) -> None:
+        for draft in row.drafts:
+            # While a lookup stays right, each round offers the rest of the same draft.
+            repeated = draft.source == LOOKUP and any(bet.draft.source == LOOKUP for bet in row.bets)
+            if draft.source != GRAMMAR and not repeated:
+                row.bets.append(Bet(draft, row.kind))
+        row.bets = [bet for bet in row.bets if not self._settle(bet, tokens, last)]
+
+    def _settle(self, bet: Bet, tokens: Sequence[int], last: bool) -> bool:
+        missed = False
+        for guess, token in zip(bet.draft.tokens[bet.hits :], tokens, strict=False):
+            if missed := guess != token:
+                break
+            bet.hits += 1
+        if not (missed or last or bet.hits == len(bet.draft.tokens)):
+            return False
+        record, staleness = self._records[bet.draft.source, bet.kind], 1.0
+        if bet.draft.source != LOOKUP:
+            staleness = min(
+                max((self._round - record.scored_at) / 8, 1), 4
+            )  # probes are few, so each counts more
+            record.scored_at, self._outlooks_for = self._round, None
+            record.wait = max(record.wait // 4, 4) if bet.hits else min(record.wait * 2, _LONGEST_WAIT)
+        record.acceptance.score(bet.draft, bet.hits, missed=missed, staleness=staleness)
+        return True

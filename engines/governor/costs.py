@@ -1,0 +1,111 @@
+"""What this machine takes to draft and to verify, by width, batch size and context length.
+
+Seconds are a shared pace times a curve's value. A warming chip or a busy neighbour moves the pace,
+so widths measured at different times stay comparable. What is unmeasured or stale is estimated low,
+so that it gets tried when, and only when, it might pay.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from paceline.engines.governor.policy import Row
+
+_PLAIN_EVERY = 256  # rounds; every width is judged against the plain step, so that must stay known
+_GUESSED_ROW = 0.05  # plain steps for one more token, until a width has been measured
+_GUESSED_DRAFT = 0.02  # likewise for each token of a drafter's pass
+
+
+@dataclass(slots=True)
+class _Cell:
+    value: float
+    count: int
+    at: int
+
+
+class Curve:
+    """A cost that never falls as its size grows."""
+
+    def __init__(self) -> None:
+        self.cells: dict[int, _Cell] = {}
+        self.now = 0
+
+    def record(self, size: int, value: float) -> float:
+        """Returns the value over what was expected, or 1 where too little was known to tell."""
+        self.now += 1
+        cell = self.cells.setdefault(size, _Cell(value, 0, self.now))
+        age, surprise = self.now - cell.at, min(max(value / cell.value, 0.6), 1.5)
+        cell.count, cell.at = cell.count + 1, self.now
+        if cell.count <= 2:  # a first run may compile a kernel or fault pages in
+            cell.value = min(cell.value, value)
+            return 1.0
+        cell.value *= surprise ** max(1 / cell.count, 0.04, min(0.5, age / 400))
+        return surprise if age < 32 else 1.0
+
+    def values(self, most: int, guessed_slope: float) -> list[float]:
+        """The estimates for the sizes from 0 to `most`."""
+        base = self.cells[0].value if 0 in self.cells else 0.0
+        points, ceiling = [], float("inf")
+        for size in sorted(self.cells, reverse=True):
+            cell = self.cells[size]
+            doubt = 1 + (self.now - cell.at) / (300 * min(cell.count, 5) ** 2)
+            ceiling = min(ceiling, base + (cell.value - base) / doubt)
+            if size:
+                points.append((size, max(ceiling, base)))
+        points.append((0, base))
+        points.reverse()
+        result = [base]
+        for (low, start), (high, end) in pairwise(points):
+            if low >= most:
+                break
+            result += [start + (end - start) * (i / (high - low)) ** 1.3 for i in range(1, high - low + 1)]
+        measured = points if base else points[1:]  # a drafter's pass has a fixed part
+        slope = guessed_slope
+        if len(measured) > 1:
+            slope = 0.7 * (measured[-1][1] - measured[0][1]) / (measured[-1][0] - measured[0][0])
+        last = result[-1]
+        return result + [last + slope * i for i in range(1, most - len(result) + 2)]
+
+
+def load_of(rows: Sequence[Row]) -> tuple[int, int]:
+    """The batch size, and the context length to within a factor of two."""
+    return len(rows), (sum(row.context for row in rows) // 512).bit_length()
+
+
+class Costs:
+    def __init__(self) -> None:
+        self.pace = 1.0
+        self._verifying: dict[tuple[int, int], Curve] = defaultdict(Curve)
+        self._drafting: dict[tuple[str, tuple[int, int]], Curve] = defaultdict(Curve)
+        self._catching_up: dict[str, float] = {}  # for each token
+
+    def plain_is_due(self, load: tuple[int, int]) -> bool:
+        curve = self._verifying[load]
+        cell = curve.cells.get(0)
+        return cell is None or cell.count < 2 or curve.now - cell.at > _PLAIN_EVERY
+
+    def plain(self, load: tuple[int, int]) -> float:
+        return self._verifying[load].cells[0].value
+
+    def verifying(self, load: tuple[int, int], most: int) -> list[float]:
+        """By the number of draft tokens in the whole batch."""
+        return self._verifying[load].values(most, _GUESSED_ROW * self.plain(load) / load[0])
+
+    def drafting(self, drafter: str, load: tuple[int, int], most: int) -> list[float]:
+        """By depth."""
+        return self._drafting[drafter, load].values(most, _GUESSED_DRAFT * self.plain(load))
+
+    def catching_up(self, drafter: str, rows: Sequence[Row]) -> float:
+        return self._catching_up.get(drafter, 0.0) * sum(row.behind.get(drafter, 0) for row in rows)
+
+    def verified(self, load: tuple[int, int], drafted: int, seconds: float) -> None:
+        self.pace *= self._verifying[load].record(drafted, seconds / self.pace) ** 0.2
+
+    def drafted(self, drafter: str, load: tuple[int, int], depth: int, seconds: float) -> None:
+        self._drafting[drafter, load].record(depth, seconds / self.pace)
+
+    def caught_up(self, drafter: str, tokens: int, seconds: float) -> None:
+        each = seconds / self.pace / tokens
+        # A short run is mostly overhead, so a lower figure is believed at once.
+        self._catching_up[drafter] = min(each, 0.9 * self._catching_up.get(drafter, each) + 0.1 * each)

@@ -1,0 +1,27 @@
+"""Telling whether state computed earlier came from the same weights."""
+
+import hashlib
+from pathlib import Path
+
+import mlx.core as mx
+
+import paceline
+
+_SAMPLE = 2**16
+
+
+def checkpoint_identity(path: Path, *settings: object) -> str:
+    """Changes with the files, the settings, and the versions of the code that lays state out.
+
+    Hashing 20 GB would take longer than loading it, so a file counts by its size, time and two ends.
+    """
+    digest = hashlib.blake2b(repr((settings, paceline.__version__, mx.__version__)).encode(), digest_size=12)
+    files = [*path.glob("*config.json"), *path.glob("*.safetensors")] if path.is_dir() else [path]
+    for file in sorted(files):
+        status = file.stat()
+        digest.update(repr((file.name, status.st_size, status.st_mtime_ns)).encode())
+        with file.open("rb") as stream:
+            digest.update(stream.read(_SAMPLE))
+            stream.seek(max(0, status.st_size - _SAMPLE))
+            digest.update(stream.read())
+    return digest.hexdigest()

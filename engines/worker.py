@@ -1,0 +1,101 @@
+"""The worker process: `python -m paceline.engines.worker FD`. See `messages` for the protocol.
+
+The main thread does all MLX work. A second thread only reads commands, and ends the process when the
+socket closes, even if the main thread is stuck.
+"""
+
+import ctypes
+import faulthandler
+import gc
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+
+from paceline.engines import messages
+from paceline.engines.messages import Cancel, Command, Event, Load, LoadFailed, Notice, Progress, Submit
+
+_REPORT_S = 1.0
+_PR_SET_PDEATHSIG = 1
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
+        self._lock = threading.Lock()
+        self.commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        threading.Thread(target=self._read, name="commands", daemon=True).start()
+
+    def _read(self) -> None:
+        stream, size = self._socket.makefile("rb"), messages.FRAME_HEADER.size
+        try:
+            while len(header := stream.read(size)) == size:
+                self.commands.put(messages.decode_command(stream.read(*messages.FRAME_HEADER.unpack(header))))
+        except OSError:
+            pass
+        except ValueError as error:
+            print(f"A command cannot be read: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
+        os._exit(0)
+
+    def send(self, events: list[Event]) -> None:
+        try:
+            with self._lock:
+                self._socket.sendall(messages.frame(events))
+        except OSError:
+            os._exit(0)
+
+
+def serve(channel: Channel) -> None:
+    # Imported here, so that the channel is already watching for the parent's end.
+    from paceline.engines.loading import load_engine
+    from paceline.engines.scheduler import Scheduler
+    from paceline.engines.target.base import LoadError
+
+    load = channel.commands.get()
+    assert isinstance(load, Load)
+    try:
+        engine, ready = load_engine(
+            load.spec,
+            lambda stage: channel.send([Progress(stage)]),
+            lambda text: channel.send([Notice(text)]),
+        )
+    except LoadError as error:
+        channel.send([LoadFailed(f"{load.spec.model_id} cannot be loaded: {error}")])
+        return
+    gc.freeze()  # or each full collection would walk the libraries' objects, and stall a round
+    gc.enable()
+    channel.send([ready])
+
+    scheduler, reported = Scheduler(engine, channel.send), 0.0
+    while True:
+        if scheduler.busy and channel.commands.empty():
+            scheduler.step()
+        else:
+            match channel.commands.get():
+                case Submit(request):
+                    scheduler.submit(request)
+                case Cancel(name):
+                    scheduler.cancel(name)
+        if not scheduler.busy or time.monotonic() - reported > _REPORT_S:
+            scheduler.report()
+            reported = time.monotonic()
+
+
+def main() -> None:
+    gc.disable()  # importing makes many objects and no garbage
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the server's to handle: it drains first
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    if sys.platform == "linux":  # this reaches even a stopped process, which cannot see the socket close
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    serve(Channel(int(sys.argv[1])))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
