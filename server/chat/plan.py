@@ -85,7 +85,7 @@ def make_plan(served: Served, request: ChatRequest, *, fit: bool = True) -> Plan
             prompt=prompt.tokens,
             max_tokens=min(options.max_tokens or context, context - len(prompt.tokens)),
             sampling=msgspec.structs.replace(sampling, seed=(sampling.seed + index * _SEED_STEP) % 2**64),
-            stop_tokens=() if request.ignore_eos and grammar is None else model.stop_tokens,
+            stop_tokens=() if request.ignore_eos else model.stop_tokens,
             grammar=grammar,
             thinking=_thinking(model, prompt, options, opener if calls else None),
             top_logprobs=request.top_logprobs,

@@ -152,7 +152,7 @@ def _settle_thinking(
 def _mark_positions(
     template: Template, vocabulary: Vocabulary, messages: list[Message], text: str
 ) -> list[int]:
-    """In characters, -1 where not found: the system message's end, the last user message, the answer's turn."""
+    """The system message's end, the last user message and the answer's turn: in characters, or -1."""
     to_user, to_answer = template.joints
     user_opener = vocabulary.from_last_marker(to_user)
     answer_opener = vocabulary.from_last_marker(to_answer.partition("<think>")[0]).rstrip()

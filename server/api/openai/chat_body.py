@@ -42,7 +42,7 @@ class ChatMessage(Body):
     content: Any = Field("", description="A string, or a list of text and image_url parts.")
     reasoning_content: Any = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     refusal: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field(default_factory=list)
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
     name: str | None = None
@@ -137,10 +137,10 @@ class ResponseFormat(Body):
 
 class ChatBody(GenerationBody):
     messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[FunctionTool] = []
+    tools: list[FunctionTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedChoice | None = None
     parallel_tool_calls: bool = True
-    functions: list[Function] = []
+    functions: list[Function] = Field(default_factory=list)
     function_call: Literal["auto", "none"] | Name | None = None
     response_format: ResponseFormat | None = None
     logprobs: bool = False
@@ -154,9 +154,9 @@ class ChatBody(GenerationBody):
         validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "thinking_budget_tokens"),
     )
     preserve_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     continue_final_message: bool = False
-    modalities: list[Literal["text"]] = []
+    modalities: list[Literal["text"]] = Field(default_factory=list)
 
     @property
     def legacy(self) -> bool:

@@ -39,9 +39,9 @@ class GenerationBody(Body):
     repetition_penalty: float | None = Field(
         None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: str | list[str] = []
+    stop: str | list[str] = Field(default_factory=list)
     n: int = Field(1, ge=1)
     ignore_eos: bool = False
     cache_prompt: bool = Field(True, description="False neither reads nor feeds the prefix cache.")

@@ -28,7 +28,7 @@ def kind_of(value: object) -> str:
 
 
 def branches(schema: object, root: Schema) -> list[Schema]:
-    """The schema as a union, each branch with no $ref, anyOf, oneOf, allOf or list of types at its top."""
+    """The schema as a union, each branch with one type at most, and no $ref or union at its top."""
     done: list[Schema] = []
     pending: list[tuple[Schema, list[object]]] = [({}, [schema])]  # merged so far, and still to merge
     for _ in range(_MAX_STEPS):
@@ -36,7 +36,8 @@ def branches(schema: object, root: Schema) -> list[Schema]:
             break
         merged, parts = pending.pop()
         if not parts:
-            done.append(merged)
+            kinds = [part["type"] for part in (merged, *merged.get("allOf", ())) if "type" in part]
+            done += [merged] if len(kinds) < 2 or all(k in ("integer", "number") for k in kinds) else []
             continue
         part, *rest = parts
         if not isinstance(part, dict):
@@ -78,6 +79,18 @@ def _follow(reference: str, root: Schema) -> object:
 
 def _merge(first: Schema, second: Schema) -> Schema:
     merged = first | second
+    for key in first.keys() & second.keys() - {"required", "properties"}:
+        ours, theirs = first[key], second[key]
+        if key == "type" and [ours, theirs] == ["integer", "number"]:
+            merged[key] = ours
+        elif key == "enum":
+            merged[key] = [value for value in _listed(ours) if value in _listed(theirs)]
+        elif key in ("minLength", "maxLength") and isinstance(ours, int) and isinstance(theirs, int):
+            merged[key] = max(ours, theirs) if key == "minLength" else min(ours, theirs)
+        elif key == "additionalProperties" and ours is False:
+            merged[key] = False
+        elif ours != theirs:
+            merged["allOf"] = [*merged.get("allOf", ()), {key: ours}]  # left for llguidance to combine
     if "required" in first and "required" in second:
         merged["required"] = _listed(first["required"]) + _listed(second["required"])
     if "properties" in first and "properties" in second:

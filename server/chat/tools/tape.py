@@ -73,16 +73,25 @@ class Tape:
     def spaces(self) -> Read[str]:
         return self.span(_SPACES)
 
-    def until(self, markers: Sequence[str], emit: Callable[[str], None] | None = None) -> Read[str]:
-        """Moves up to the first marker and returns it, or "" at the end. Text passed goes to `emit`."""
+    def until(
+        self, markers: Sequence[str], emit: Callable[[str], None] | None = None, *, drop_stub: bool = False
+    ) -> Read[str]:
+        """Moves up to the first marker and returns it, or "" at the end. Text passed goes to `emit`.
+
+        With `drop_stub`, the beginning of a marker that the token limit cut does not.
+        """
         while True:
             text, start = self.text, self.at
-            stop = len(text) if self.ended else partial_start(text, markers, start)
+            stop = (
+                len(text)
+                if self.ended and not (drop_stub and self.cut)
+                else partial_start(text, markers, start)
+            )
             found = ""
             for marker in markers:
                 if 0 <= (at := text.find(marker, start, stop + len(marker))) < stop:
                     stop, found = at, marker
-            self.at = stop
+            self.at = len(text) if self.ended and not found else stop
             if emit and stop > start:
                 emit(text[start:stop])
             if found or self.ended:

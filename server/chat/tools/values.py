@@ -1,4 +1,4 @@
-"""Gives a value written as bare text the type that its schema declares. Nothing here raises or executes it."""
+"""Gives a value written as bare text the type that its schema declares, and never executes it."""
 
 import ast
 import json
@@ -18,7 +18,7 @@ warnings.filterwarnings("ignore", module="<unknown>")  # literal_eval warns of a
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError for all that could not be written out again: NaN, half a surrogate pair, great depth."""
+    """Raises ValueError also for what cannot be written out again: NaN, half a surrogate pair."""
     try:
         value = json.loads(text)
         _dump(value).encode()

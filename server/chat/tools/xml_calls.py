@@ -116,13 +116,14 @@ class _Value:
 def _read_exact(tape: Tape, value: _Value) -> Read[bool]:
     """As the grammar reads it: bare text ends at the first closing tag, JSON at the first on a new line."""
     closer = PARAMETER_END if value.schema.texts else "\n" + PARAMETER_END
-    yield from tape.until([closer], value.add)
+    yield from tape.until([closer], value.add, drop_stub=True)
     return (yield from tape.take(closer))
 
 
 def _read_loose(tape: Tape, value: _Value, unseen: Container[str]) -> Read[bool]:
     """A tag ends the value only if the call's structure goes on from it. Models do leave out closing tags."""
-    while marker := (yield from tape.until([PARAMETER_END, PARAMETER, FUNCTION_END, FUNCTION], value.add)):
+    markers = [PARAMETER_END, PARAMETER, FUNCTION_END, FUNCTION]
+    while marker := (yield from tape.until(markers, value.add, drop_stub=True)):
         start = tape.at
         on_new_line = tape.text[start - 1] == "\n"
         if marker == PARAMETER_END:

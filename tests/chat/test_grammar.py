@@ -1,0 +1,179 @@
+"""Whatever a grammar lets a model write, the reader turns into a valid call."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+
+from paceline.server.chat import Tool
+from paceline.server.errors import ApiError
+from tests.chat.reading import hermes, plan_for, read, xml
+from tests.support.replay import END, GRAMMAR_TOKENIZER, accepts, decode, encode
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+CLOSED = {"type": "object", "additionalProperties": False}
+NODE = CLOSED | {"properties": {"next": {"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]}}}
+SCHEMAS = {
+    "weather": CLOSED | {"properties": {"city": STRING, "days": INTEGER}, "required": ["city"]},
+    "timer": CLOSED
+    | {
+        "properties": {"hours": {"type": "integer", "minimum": 0}, "minutes": INTEGER, "name": STRING},
+        "anyOf": [{"required": ["hours"]}, {"required": ["minutes"]}],
+    },
+    "unions": CLOSED
+    | {
+        "properties": {
+            "step": {"anyOf": [{"enum": ["up", "7x"]}, {"type": "integer", "minimum": -9, "maximum": 9}]},
+            "domain": {"anyOf": [STRING, {"type": "array", "items": STRING}]},
+            "note": {"type": ["string", "null"], "minLength": 2, "maxLength": 5},
+            "code": {"type": "string", "pattern": "^[0-9]{3}$"},
+            "flag": {"enum": [True, None, "true"]},
+        },
+        "required": ["step", "domain", "note", "code", "flag"],
+    },
+    "formats": CLOSED
+    | {
+        "properties": {
+            "day": {"type": "string", "format": "date"},
+            "lamp": {"type": "string", "format": "entity_id"},
+            "colour": {"type": "array", "items": {"type": "number"}, "maxItems": 3, "format": "RGB"},
+            "mood": {"type": "array", "items": {"enum": ["calm"]}, "maxItems": 1, "uniqueItems": True},
+            "level": {"type": "number", "minimum": 0.0, "maximum": 100.0},
+        }
+    },
+    "combined": CLOSED
+    | {
+        "properties": {
+            "n": {"allOf": [INTEGER, {"type": "number", "minimum": 3}, {"minimum": 1, "maximum": 4}]},
+            "s": {"type": ["string", "integer"], "allOf": [{"type": "integer"}]},
+        },
+        "required": ["n", "s"],
+    },
+    "references": {"$ref": "#/$defs/Node", "$defs": {"Node": NODE | {"required": ["next"]}}},
+    "open": {"type": "object", "properties": {"id": INTEGER}, "additionalProperties": {"type": "boolean"}},
+    "wide": CLOSED | {"properties": {f"k{i}": {"const": i} for i in range(70)}, "required": ["k3", "k69"]},
+    "nothing": None,
+}
+WEATHER = Tool("weather", parameters=SCHEMAS["weather"])
+STRICT = Tool("weather", parameters=SCHEMAS["weather"], strict=True)
+ANSWER = CLOSED | {"properties": {"say": STRING}, "required": ["say"]}
+TEMPTATIONS = [
+    encode(t) for t in ("\n</parameter>\n", "</function>", '"', "}", "]", "[1]", "null", "12", ",")
+]
+WRITERS = {"xml": xml, "hermes": lambda name, /, **values: hermes(name, json.dumps(values))}
+
+
+def wander(grammar, seed):
+    """A model that writes anything that it may, with a taste for closing things. None if it never ends."""
+    chance, matcher, tokens = random.Random(seed), LLMatcher(GRAMMAR_TOKENIZER, grammar, log_level=0), []
+    while len(tokens) < 600:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        allowed = np.flatnonzero(np.unpackbits(bits, bitorder="little")).tolist()
+        assert not matcher.is_error(), (matcher.get_error(), decode(tokens))
+        if END in allowed:
+            return tokens
+        step = chance.choice(TEMPTATIONS)
+        if matcher.validate_tokens(step) < len(step) or chance.random() < 0.3:
+            step = [chance.choice(allowed)]
+        matcher.consume_tokens(step)
+        tokens += step
+    return None
+
+
+def check_walks(model, tool, walks):
+    plan = plan_for(model, tools=(tool,), tool_choice="required")
+    finished = list(filter(None, (wander(plan.work[0].grammar, seed) for seed in range(walks))))
+    for tokens in finished:
+        choice = read(plan, tokens)
+        assert (choice.text, choice.reason, len(choice.calls)) == ("", "tool_calls", 1), decode(tokens)
+        jsonschema.validate(json.loads(choice.calls[0].arguments), tool.schema)
+    return len(finished)
+
+
+@pytest.mark.parametrize("model", ["xml", "hermes"])
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_every_call_that_the_grammar_allows_is_valid(models, model, name):
+    assert check_walks(models[model], Tool(name, parameters=SCHEMAS[name]), 12) >= 3
+
+
+@pytest.mark.parametrize("model", ["xml", "hermes"])
+def test_home_assistants_schemas_compile_and_hold(models, model, shared):
+    body = json.loads((shared / "requests/ha_llama_cpp_satellite_kitchen_1.json").read_text())["body"]
+    tools = tuple(Tool(**tool["function"]) for tool in body["tools"])
+    grammar = plan_for(models[model], tools=tools, tool_choice="required").work[0].grammar
+    assert accepts(grammar, WRITERS[model]("intent__HassStartTimer", minutes=5))
+    assert not accepts(grammar, WRITERS[model]("intent__HassStartTimer", name="tea"))
+    plain = [tool for tool in tools if "uniqueItems" not in json.dumps(tool.schema)]
+    assert sum(check_walks(models[model], tool, 1) for tool in plain) > len(plain) // 2
+
+
+def test_xml_parameters_come_in_any_order_but_once(models):
+    grammar = plan_for(models["xml"], tools=(WEATHER,), tool_choice="required").work[0].grammar
+    assert accepts(grammar, xml("weather", days=2, city="Oslo"))
+    assert not accepts(grammar, xml("weather", days=2, city="Oslo").replace("=days", "=city"))
+
+
+@pytest.mark.parametrize("model", ["xml", "hermes"])
+def test_each_tool_choice_allows_what_it_should(models, model):
+    write = WRITERS[model]
+    good, bad, other = write("weather", city="Oslo"), write("weather", days=1), write("free", any="thing")
+    outputs = {
+        "prose": "It rains.",
+        "good": good,
+        "bad": bad,
+        "other": other,
+        "two": f"{good}\n{other}",
+        "chatty": f"Let me look.\n\n{good}",
+        "json": '{"say": "hi"}',
+    }
+
+    def allowed(weather=WEATHER, **fields):
+        grammar = (
+            plan_for(models[model], tools=(weather, Tool("free", parameters={})), **fields).work[0].grammar
+        )
+        return grammar and " ".join(name for name, text in outputs.items() if accepts(grammar, text))
+
+    assert allowed() is None
+    assert allowed(tool_choice="none") == "prose json"
+    assert allowed(tool_choice="required") == "good other two"
+    assert allowed(tool_choice="required", parallel_calls=False) == "good other"
+    assert allowed(tool_choice="required", allowed_tools=("weather",)) == "good"
+    assert allowed(STRICT) == "prose good other two chatty json"
+    assert allowed(schema=ANSWER) == "good bad other two json"
+    assert allowed(STRICT, schema=ANSWER) == "good other two json"
+    assert allowed(schema=ANSWER, tool_choice="none") == "json"
+
+
+def test_a_spelled_out_opener_does_not_escape_a_strict_tool(models):
+    grammar = plan_for(models["xml"], tools=(STRICT,)).work[0].grammar
+    for city, valid in (({"city": "Oslo"}, True), ({}, False)):
+        tokens = encode("Hm <tool_") + encode(xml("weather", **city).removeprefix("<tool_"))
+        assert (LLMatcher(GRAMMAR_TOKENIZER, grammar).try_consume_tokens(tokens) == len(tokens)) == valid
+
+
+def test_a_call_quoted_in_a_json_answer_is_text(models):
+    text = json.dumps({"say": "<tool_call><function=weather></function></tool_call>"})
+    choice = read(plan_for(models["xml"], tools=(WEATHER,), schema=ANSWER), text)
+    assert (choice.text, choice.calls) == (text, [])
+
+
+def test_whitespace_is_bounded(models):
+    grammar = plan_for(models["xml"], schema={"type": "object"}).work[0].grammar
+    value = {"a": [1, {"b": None}]}
+    assert all(accepts(grammar, json.dumps(value, indent=indent)) for indent in (None, 4))
+    for padded in ("{" + " " * 50 + "}", "{\n\n\n}", "{}\n\n\n", "\n\n\n{}", "{\n" + "\t" * 50 + "}"):
+        assert not accepts(grammar, padded)
+
+
+@pytest.mark.parametrize("schema", [{"type": "dict"}, {"$ref": "#/$defs/Absent"}, {"pattern": "(?=a)"}])
+@pytest.mark.parametrize("model", ["xml", "hermes"])
+def test_a_schema_that_cannot_be_enforced_is_refused_by_name(models, model, schema):
+    with pytest.raises(ApiError, match="response schema cannot be enforced"):
+        plan_for(models[model], schema=schema)
+    tool = Tool("odd", parameters={"properties": {"v": schema}})
+    with pytest.raises(ApiError, match="'odd' cannot be enforced"):
+        plan_for(models[model], tools=(WEATHER, tool), tool_choice="required")
+    assert plan_for(models[model], tools=(tool,)).work[0].grammar is None
