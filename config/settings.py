@@ -151,6 +151,7 @@ class Settings(ModelOptions):
     allowed_origins: Many[Origin] = ()
     allowed_hosts: Many[Name] = ()
     allow_remote_images: bool = False
+    allow_code_execution: bool = False  # for benchmark jobs queued through the admin API
     keepalive_s: PositiveFloat = 10
     drain_s: NonNegativeFloat = 30
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from paceline import __version__
 from paceline.config.settings import Settings
 from paceline.server import api
-from paceline.server.admin import models
+from paceline.server.admin import models, watch
 from paceline.server.guards import Guards
 from paceline.server.pool import Pool
 
@@ -34,5 +34,6 @@ def create_app(settings: Settings, pool: Pool | None = None) -> FastAPI:
     app.state.pool = pool or Pool(settings)
     api.install(app)
     app.include_router(models.router)
+    watch.install(app)
     app.add_middleware(Guards, settings=settings, respond=api.error_response)
     return app

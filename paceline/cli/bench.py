@@ -86,7 +86,7 @@ def bench(
     from paceline.server.evals.speed.runner import Measurements, measure
     from paceline.server.evals.speed.works import Sizes, choose_works
 
-    flags = serve_flags(context)
+    flags = serve_flags(context, ablating=bool(ablate or full))
     bodies = load_requests(requests or ())[:limit]
     works = choose_works(split(work), own_requests=bool(bodies), full=full)
     if (limit or reuse) and not bodies:

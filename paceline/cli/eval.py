@@ -75,7 +75,8 @@ def eval(
     from paceline.server.evals.accuracy.sandbox import isolator
 
     tasks = read_tasks(split(benchmark), limit, data or (), allow_code=allow_code_execution)
-    servers = read_servers(model, url, api_key, serve_flags(context), ablating=bool(ablate))
+    flags = serve_flags(context, ablating=bool(ablate and not url))
+    servers = read_servers(model, url, api_key, flags, ablating=bool(ablate))
     modes = [False, True] if thinking is Thinking.BOTH else [thinking is Thinking.ON]
     plan = Plan(
         servers, tasks, modes, output, ablate or (), max_tokens, temperature, seed, parallel, swap, restart
@@ -92,6 +93,7 @@ def eval(
         results = [result for group in groups for result in group]
 
         async def answer() -> None:
+            await matrix.check_names(plan)
             if saved := sum(len(result.questions) for result in results):
                 typer.echo(f"Resuming: {saved} answers are already in {output}.", err=True)
             with progress_bar() as bar:

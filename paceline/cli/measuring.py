@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import signal
 from collections.abc import Coroutine, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -54,25 +55,35 @@ def split(values: list[str] | None) -> list[str]:
     return list(dict.fromkeys(part for value in values or () for part in value.split(",") if part))
 
 
-def serve_flags(context: typer.Context) -> tuple[str, ...]:
+def _values(words: Sequence[str], *flags: str) -> list[str]:
+    parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    return [value for flag, value in itertools.pairwise(parts) if flag in flags]
+
+
+def serve_flags(context: typer.Context, *, ablating: bool) -> tuple[str, ...]:
+    from paceline.config.load import load_settings
     from paceline.config.settings import ConfigError
 
-    for word in context.args:
-        if (flag := word.partition("=")[0]) in ("--host", "--port"):
+    flags = list(context.args)
+    for flag in ("--host", "--port"):
+        if _values(flags, flag):
             raise ConfigError(
                 f"{flag} does not apply: the server gets a free local port. Did you mean --url?"
             )
-    return tuple(context.args)
+    # An ablation's --disable would replace the configured list, and so switch other features on.
+    if ablating and not _values(flags, "--disable"):
+        config = next(map(Path, _values(flags, "--config")), None)
+        flags += [word for feature in load_settings(config=config).disable for word in ("--disable", feature)]
+    return tuple(map(str, flags))
 
 
 def download(variants: "Sequence[Variant]") -> None:
-    """Here rather than in the server, so that the progress bar reaches the terminal."""
+    """Here rather than in the server, so that a progress bar, or a wrong path, shows at once."""
     from paceline.server.pool import hub
 
     for variant in variants:
-        words = ["--model", str(variant.model), *(part for f in variant.flags for part in f.split("=", 1))]
-        for flag, value in itertools.pairwise([] if variant.url else words):
-            if flag in ("--model", "--draft-model") and hub.is_hub_id(value):
+        for value in [str(variant.model), *_values(variant.flags, "--draft-model")]:
+            if "/" in value and not variant.url:
                 hub.fetch(value)
 
 

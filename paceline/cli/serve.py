@@ -69,6 +69,9 @@ def serve(
     wired_memory: Annotated[
         bool | None, Option("--wired-memory", help="On macOS, keep the weights from being paged out.")
     ] = None,
+    allow_code_execution: Annotated[
+        bool | None, Option("--allow-code-execution", help="Let benchmark jobs run the code a model writes.")
+    ] = None,
     log_level: Annotated[str | None, Option(metavar="LEVEL", help="debug, info, warning or error.")] = None,
     parent: Annotated[int | None, Option(hidden=True, help="Exit when this parent process does.")] = None,
 ) -> None:

@@ -5,12 +5,14 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from paceline.config.load import load_settings
 from paceline.server.evals.accuracy.plan import Plan
 from paceline.server.evals.accuracy.results import Result, Turn
 from paceline.server.evals.accuracy.runner import Sheet, saving
 from paceline.server.evals.accuracy.sample import load_questions, stratified
+from paceline.server.evals.client import Endpoint
 from paceline.server.evals.errors import EvalError
 from paceline.server.evals.fleet import Fleet, Variant
 
@@ -78,15 +80,26 @@ def prepare(plan: Plan) -> list[list[Cell]]:
     return models
 
 
+async def check_names(plan: Plan) -> None:
+    """Only Paceline's list is taken as complete: other servers answer to names that they do not list."""
+    for variant in plan.servers:
+        if variant.url:
+            endpoint = Endpoint(variant.url, variant.api_key)
+            try:
+                if any(entry.get("owned_by") == "paceline" for entry in await endpoint.models()):
+                    await endpoint.get(f"/v1/models/{quote(variant.name)}")
+            finally:
+                await endpoint.close()
+
+
 async def run_model(
     cells: Sequence[Cell], plan: Plan, note: Callable[[str], None], advance: Callable[[Result], None]
 ) -> None:
-    for cell in cells:
-        for sheet in cell.values():
-            sheet.save()
-    if not any(sheet.pending() for cell in cells for sheet in cell.values()):
-        return
-    async with Fleet(list(cells[0]), plan.swap, note) as fleet:
+    sheets = [sheet for cell in cells for sheet in cell.values()]
+    variants = list(cells[0]) if any(sheet.pending() for sheet in sheets) else []
+    async with Fleet(variants, plan.swap, note) as fleet:
+        for sheet in sheets:
+            sheet.save()  # so that the files show from the start how much is planned
         for cell in cells:
             await saving(list(cell.values()), _run_cell(fleet, cell, plan.parallel, advance))
 
