@@ -28,7 +28,7 @@ _DRAIN_MARGIN_S = 5  # in which the pool fails what is left, so that those strea
 class Body(BaseModel):
     """Clients send fields that we do not know, and null for those that they do not set."""
 
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod

@@ -203,7 +203,7 @@ def test_other_formats_are_read_by_mlx_lm_parsers(tmp_path, sign, output):
 
 def test_the_front_end_loads_neither_mlx_nor_transformers():
     code = """
-import sys, paceline.server.api
+import sys, paceline.server.app
 from paceline.server.chat.tools.formats import library_format
 library_format("minicpm5")
 assert not {"mlx", "mlx_lm", "transformers"} & set(sys.modules)"""
