@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ _MAX_HEADER_BYTES = 100 * 2**20  # the safetensors format's own limit
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 8192
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+_THINKING = re.compile(rb"enable_thinking|add_generation_prompt.{0,120}<think>", re.DOTALL)
 
 
 class CheckpointError(ConfigError):
@@ -36,7 +38,7 @@ class Checkpoint:
     kind: Kind
     config: dict[str, Any]
     tensors: tuple[Tensor, ...]
-    thinks: bool  # its chat template has a switch for thinking
+    thinks: bool  # its chat template has a switch for thinking, or opens the answer with it
     created: int
 
     @property
@@ -75,7 +77,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         tensors = tuple(tensor for file in _weight_files(path) for tensor in _read_header(file))
         kind = _kind(config, tensors)
         templates = (path / name for name in _TEMPLATE_FILES)
-        thinks = any(file.is_file() and b"enable_thinking" in file.read_bytes() for file in templates)
+        thinks = any(file.is_file() and _THINKING.search(file.read_bytes()) for file in templates)
         return Checkpoint(path, kind, config, tensors, thinks, int((path / "config.json").stat().st_mtime))
     except OSError as error:
         raise CheckpointError(f"{error.filename or path}: {error.strerror}") from None

@@ -6,6 +6,7 @@ import logging
 import os
 import shlex
 import socket
+import sys
 from types import FrameType
 
 import uvicorn
@@ -47,7 +48,7 @@ class _Server(uvicorn.Server):
         if preload.done() and not self._announced:
             self._announced = True
             if error := preload.exception():
-                log.error("Stopping: %s", error)
+                print(f"Error: {error}", file=sys.stderr, flush=True)
                 self.failed = self.should_exit = True
             else:
                 print(self._welcome(), flush=True)
@@ -64,7 +65,9 @@ class _Server(uvicorn.Server):
         loop = asyncio.get_running_loop()
         end = loop.time() + self._settings.drain_s
         if count := sum(len(slot.leases) for slot in self._pool.slots()):
-            log.info("Finishing %d requests, for up to %g s; Ctrl-C stops now", count, self._settings.drain_s)
+            log.info(
+                "Finishing %d request(s), for up to %g s; Ctrl-C stops now", count, self._settings.drain_s
+            )
         while loop.time() < end and not self._hurry:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         self._pool.refuse_all()

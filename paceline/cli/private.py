@@ -1,5 +1,6 @@
 """A server of a command's own, on a free loopback port. It ends with the command, however that ends."""
 
+import json
 import os
 import re
 import secrets
@@ -35,21 +36,22 @@ class PrivateServer:
         while True:
             if not self.url and (found := re.search(r"^Listening on (\S+)\n", self.log(), re.MULTILINE)):
                 self.url = found[1]
-            if self.url and (not ready or self._healthy()):
+            health = self._health() if self.url and ready else {}
+            if self.url and (not ready or health.get("status") == "ok"):
                 return
             late = timeout_s is not None and time.monotonic() - start > timeout_s
-            if late or self.process.poll() is not None:
+            if late or health.get("status") == "unavailable" or self.process.poll() is not None:
                 lines = [line for line in self.log().splitlines() if not line.startswith("Listening on")]
                 raise ConfigError("The server did not start:\n" + "\n".join(lines[-20:]))
             time.sleep(_POLL_S)
 
-    def _healthy(self) -> bool:
+    def _health(self) -> dict[str, object]:
         connection = HTTPConnection(self.url.removeprefix("http://"), timeout=5)  # never through a proxy
         try:
             connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        except (OSError, HTTPException):
-            return False
+            return dict(json.load(connection.getresponse()))
+        except (OSError, ValueError, HTTPException):
+            return {}
         finally:
             connection.close()
 

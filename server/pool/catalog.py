@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -36,7 +35,7 @@ class Served:
 
 
 def default_model() -> str:
-    apple = sys.platform == "darwin" and platform.machine() == "arm64"
+    apple = platform.system() == "Darwin" and platform.machine() == "arm64"
     return "mlx-community/Qwen3.5-4B-4bit" if apple else "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -63,7 +62,7 @@ class Catalog:
 
         for folder in settings.model_dir:
             if not folder.is_dir():
-                raise ConfigError(f"model_dir: {folder} is not a folder")
+                raise self._mistake("model_dir", f"{folder} is not a folder")
         self._found = self._discover()
         sections = self._sections()
         self._alone = len(sections) == 1 and not settings.model_dir

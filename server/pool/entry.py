@@ -102,7 +102,7 @@ def _notes(checkpoint: Checkpoint, options: ModelSettings, memory: Plan, cached:
     if options.request_bytes is not None and options.request_bytes < memory.requests:
         notes.append(f"request_bytes is raised to {memory.requests}, to hold one request of max_context")
     if options.enable_thinking and not checkpoint.thinks:
-        notes.append("enable_thinking has no effect: the model's chat template has no such switch")
+        notes.append("enable_thinking has no effect: the model's chat template knows no thinking")
     if "max_parallel" in given and options.max_parallel > 1:
         if options.deterministic:
             notes.append("max_parallel has no effect: deterministic runs one request at a time")

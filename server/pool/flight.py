@@ -97,8 +97,13 @@ class Flights:
         self._dispatch()
 
     def detach(self, tickets: tuple[str, ...] = ()) -> list[Flight]:
-        """The worker is gone. Returns the unfinished requests among `tickets`."""
-        active = [self._submitted[ticket] for ticket in tickets if ticket in self._submitted]
+        """The worker is gone. Returns the unfinished requests among `tickets`, which it last worked on.
+
+        If it had named none, it died while taking requests in, and any of them may be the cause.
+        """
+        active = [
+            self._submitted[ticket] for ticket in tickets or self._submitted if ticket in self._submitted
+        ]
         self._send, self._submitted = None, {}
         for flight in list(self._all):
             flight.ticket = None

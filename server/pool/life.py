@@ -63,6 +63,9 @@ class Life:
         if self.crash and not self._hung and self._status is not None:
             name = _signal_name(self._status)
             self.crash = f"was ended by {name}" if name else f"exited with status {self._status}"
+            # Such as a broken installation's ImportError. Before it is ready, a worker has seen no prompt.
+            if self.ready is None and (last := process.stderr.strip().rpartition("\n")[2]) and not name:
+                self.crash += f" ({last[:300]})"
 
     def report(self, engine: str, active: int) -> CrashReport:
         assert self.crash is not None

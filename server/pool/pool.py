@@ -95,6 +95,8 @@ class Pool:
     async def unload(self, name: str) -> None:
         """Running requests finish first. Later ones wait, and then load the model again."""
         slot = self.slot(name)
+        if slot.busy and not self.closed:
+            log.info("Unloading %s when its requests have finished", slot.id)
         done = slot.unloading = slot.unloading or asyncio.Event()
         self._arrange()
         await done.wait()

@@ -110,7 +110,7 @@ def pool_status(pool: Pool) -> PoolStatus:
 def health(pool: Pool) -> Health:
     """A restart is not an outage, since requests wait for it. No model that could answer is one."""
     states = {slot.id: slot.supervisor.state for slot in pool.slots()}
-    broken = bool(states) and all(state in ("backoff", "failed") for state in states.values())
-    if broken or pool.closed:
+    down = [state in ("backoff", "failed") for state in states.values()]
+    if pool.closed or (any(down) and (all(down) or not pool.started)):
         return Health(status="unavailable", models=states)
     return Health(status="ok" if pool.started else "starting", models=states)

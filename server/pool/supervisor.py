@@ -75,8 +75,7 @@ class Supervisor:
     def refusal(self) -> ApiError | None:
         """What a request is told, in a state in which it cannot be served."""
         if self.state == "failed":
-            message = f"{self.entry.id} cannot be loaded: {self.error}"
-            return ApiError(500, message, code="model_load_failed", headers=NO_RETRY)
+            return ApiError(500, str(self.error), code="model_load_failed", headers=NO_RETRY)
         if self.state == "backoff":
             wait = max(1, math.ceil(self._retry_at - time.monotonic()))
             message = f"{self.entry.id} keeps crashing: {self.error}. The next attempt is in {wait} s"
@@ -102,14 +101,14 @@ class Supervisor:
                 failure = await self._run_worker(memory)
         except Exception as error:  # a bug here must not leave requests waiting for ever
             log.exception("%s: the supervisor failed", self.entry.id)
-            failure = f"internal error: {error!r}"
+            failure = f"{self.entry.id} cannot be run: {error!r}"
         self.flights.detach()
         self.memory = self.life = self.report = None
         self.state, self.error = "unloaded", failure
         if failure is None:
             log.info("%s is unloaded", self.entry.id)
         else:
-            log.error("%s cannot be loaded: %s", self.entry.id, failure)
+            log.error("%s", failure)
         self._enter("unloaded" if failure is None else "failed")
 
     async def _run_worker(self, memory: Plan) -> str | None:

@@ -1,0 +1,138 @@
+"""Keys, origins, host names and limits on bodies."""
+
+import json
+
+import httpx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from starlette.datastructures import Headers
+
+from paceline.config.settings import Settings
+from paceline.server.guards.access import Access
+from paceline.server.guards.body import Nesting
+from tests.pool.faults import ask, body, faulty, post
+
+KEY = "open-sesame"
+
+
+@pytest.fixture(scope="module")
+def open_server(tiny):
+    with faulty("--model", tiny.llama, stand_in=True, config='limits.body_bytes = "1MiB"') as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def keyed(tiny):
+    config = 'allowed_origins = ["http://localhost:3000", "https://*.example.org/"]'
+    with faulty("--model", tiny.llama, "--api-key", KEY, stand_in=True, config=config) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def stranger(keyed):
+    with httpx.Client(base_url=keyed.url, trust_env=False) as client:
+        yield client
+
+
+def test_the_key_guards_every_route_but_health(keyed, stranger):
+    paths = keyed.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods if path != "/health"]
+    for method, path in [*routes, ("get", "/openapi.json"), ("get", "/nowhere"), ("get", "/health/../admin")]:
+        reply = stranger.request(method, path, headers={"Authorization": "Bearer wrong"})
+        assert reply.status_code == 401, path
+    assert stranger.get("/v1/models").json()["error"]["code"] == "invalid_api_key"
+    assert stranger.get("/v1/models", headers={"x-api-key": b"\xff"}).status_code == 401
+    assert stranger.get("/health").status_code == 200
+    assert KEY not in keyed.log()
+
+
+def test_the_key_may_come_in_any_clients_way(keyed, stranger):
+    assert keyed.client.models.list().data
+    assert stranger.get("/v1/models", headers={"x-api-key": KEY}).status_code == 200
+    assert stranger.get("/admin/api/models").headers["WWW-Authenticate"].startswith("Basic")
+    assert stranger.get("/admin/api/models", auth=("anyone", KEY)).status_code == 200
+
+
+@pytest.mark.parametrize("origin", ["https://evil.example", "null", "http://127.0.0.1:1"])
+def test_pages_of_other_origins_are_refused_before_any_work(open_server, origin):
+    open_server.faults.clear()
+    headers = {"Origin": origin, "Content-Type": "text/plain"}  # a browser sends this with no preflight
+    reply = post(open_server, "tiny-llama", headers=headers)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (403, "origin_not_allowed")
+    assert "access-control-allow-origin" not in reply.headers
+    assert open_server.faults.trace("submit") == []
+    assert ask(open_server, "tiny-llama", headers={"Origin": open_server.url})
+
+
+def test_an_allowed_page_gets_cors_but_no_admin_routes(keyed, stranger):
+    page = {"Origin": "https://app.example.org"}
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    preflight = stranger.options("/v1/chat/completions", headers=page | asking)
+    replies = [preflight, post(keyed, "tiny-llama", headers=page), stranger.get("/v1/models", headers=page)]
+    assert [reply.status_code for reply in replies] == [200, 200, 401]
+    assert {reply.headers["access-control-allow-origin"] for reply in replies} == {page["Origin"]}
+    assert keyed.http.get("/admin/api/models", headers=page).status_code == 403
+    assert (
+        keyed.http.get("/v1/models", headers={"Origin": "https://app.example.org.evil.example"}).status_code
+        == 403
+    )
+
+
+def test_a_public_host_name_needs_a_key_or_permission(open_server, keyed):
+    def status(server, host):
+        return server.http.get("/v1/models", headers={"Host": host}).status_code
+
+    for host in ("localhost:1", "[::1]:1", "192.168.1.5", "paceline", "mac.local", "host.docker.internal:80"):
+        assert status(open_server, host) == 200
+    assert (status(open_server, "llm.example.org"), status(keyed, "llm.example.org")) == (403, 200)
+    allowing = Access(Settings(allowed_hosts=("*.example.org",)))
+    assert allowing.check_page("/", Headers({"host": "LLM.example.org:8000"})) is None
+    assert allowing.check_page("/", Headers({"host": "example.com"})).status == 403
+
+
+def test_without_a_key_admin_routes_answer_only_loopback(open_server):
+    access, none = Access(Settings()), Headers()
+    for client in ("127.0.0.1", "::1", "::ffff:127.0.0.1"):
+        assert access.check_caller("/admin/api/models", none, client) is None
+    for client in ("192.168.1.7", "::ffff:10.0.0.1", ""):
+        assert access.check_caller("/admin", none, client).status == 403
+        assert access.check_caller("/v1/models", none, client) is None
+    assert (
+        open_server.http.get("/admin/api/models", headers={"X-Forwarded-For": "127.0.0.1"}).status_code == 403
+    )
+    assert open_server.url.startswith("http://127.0.0.1:")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_large_body_gets_413(open_server, chunked):
+    data = json.dumps(body("tiny-llama", text="x" * 2**23)).encode()
+    reply = open_server.http.post("/v1/chat/completions", content=iter([data]) if chunked else data)
+    assert reply.status_code == 413
+    assert "1048576 bytes" in reply.json()["error"]["message"]
+    assert ask(open_server, "tiny-llama")
+
+
+def test_deep_nesting_gets_400_but_brackets_in_text_do_not(open_server):
+    reply = open_server.http.post("/v1/chat/completions", content=b'{"messages":' + b"[" * 100_000)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "nesting_too_deep")
+    assert ask(open_server, "tiny-llama", text='\\"' + "[{" * 500)
+
+
+def depth(value):
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if inner is None else 1 + max(map(depth, inner), default=0)
+
+
+TEXT = st.text('[]{}"\\\né')
+JSON = st.recursive(
+    TEXT | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=12
+)
+
+
+@given(JSON, st.integers(1, 9))
+def test_nesting_is_measured_however_the_body_is_cut(value, size):
+    data, nesting = json.dumps(value, ensure_ascii=False).encode(), Nesting()
+    for start in range(0, len(data), size):
+        nesting.feed(data[start : start + size])
+    assert nesting.deepest == depth(value)
