@@ -152,6 +152,9 @@ class Backend(Protocol):
         Call the module inside a context made by the result.
         """
 
+    def quantize(self, weight: mx.array, group_size: int, bits: int) -> Sequence[mx.array]:
+        """`mx.quantize`, for 4 or 8 bits."""
+
     def sample(self, logits: mx.array, sampling: Sampling, keys: Sequence[int]) -> mx.array:
         """One int32 token for each row of float32 logits, by temperature, top_k, top_p and min_p.
 

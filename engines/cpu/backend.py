@@ -64,6 +64,9 @@ class CpuBackend:
     def adopt(self, module: Module) -> Callable[[], AbstractContextManager[object]]:
         return adopt(self._device, module, self._report)
 
+    def quantize(self, weight: mx.array, group_size: int, bits: int) -> Sequence[mx.array]:
+        return self._device.quantize(weight, group_size, bits)
+
     def sample(self, logits: mx.array, sampling: Sampling, keys: Sequence[int]) -> mx.array:
         top_k = min(sampling.top_k, logits.shape[-1])
         return self._device.sample(logits, sampling.temperature, top_k, sampling.top_p, sampling.min_p, keys)

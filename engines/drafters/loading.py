@@ -85,9 +85,9 @@ def _build(
     )
     checkpoint.weights.clear()  # so that a backend which repacks them frees them
     bits = spec.draft_quantize or checkpoint.bits
-    if bits and not quantize(module, bits) and spec.draft_quantize:
+    if bits and not quantize(module, bits, target.backend) and spec.draft_quantize:
         warn(
-            f"draft_quantize={bits} has no effect on {name}: it is already quantised, or its widths do not allow it"
+            f"draft_quantize={bits} has no effect on {name}: none of its layers can be quantised"
         )
     identity = checkpoint_identity(checkpoint.path, bits)
     if config is None:

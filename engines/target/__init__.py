@@ -49,11 +49,10 @@ def load_target(
 ) -> Target:
     model, make_cache = open_model(path)
     language = model.get("language_model", model) if make_cache is make_prompt_cache else model
-    if bits is not None:
-        if any("scales" in module for module in language.modules()) or not quantize(language, bits):
-            warn(
-                f"quantize={bits} has no effect: the model is already quantised, or its widths do not allow it"
-            )
+    if bits is not None and any("scales" in module for module in language.modules()):
+        warn(f"quantize={bits} has no effect: the model is already quantised")
+    elif bits is not None and not quantize(language, bits, backend):
+        warn(f"quantize={bits} has no effect: the model's widths are not multiples of 32")
     has_tower = any(model.get(name) is not None for name in ("vision_tower", "vision_model"))
 
     rope = layers_rope(decoder(model).layers) if family(model) in PACKED_FAMILIES else None

@@ -25,8 +25,7 @@ uint32_t quantize_strip(const float* x, int bits, byte* out) {
   byte codes[kStrip];
   for (int i = 0; i < kStrip; i++) codes[i] = int(std::min(levels, std::max(0.0f, (x[i] - low) * gain + 0.5f)));
   if (bits == 8) std::memcpy(out, codes, kStrip);
-  else
-    for (int i = 0; i < kStrip / 2; i++) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+  else pack_nibbles(codes, kStrip, out);
   return step | least << 16;
 }
 
@@ -126,7 +125,7 @@ void Cache::put(const Kernels& kernels, size_t token, int head, const float* key
   byte* codes = reinterpret_cast<byte*>(words);
   uint32_t* ranges = words + 2 * width * bits / 32;
   for (const float* x : {key, value}) {
-    if (bits == 16) kernels.encode(Format::bf16, x, 0, width, width, codes);
+    if (bits == 16) kernels.encode(Format::bf16, x, 0, width, codes);
     else
       for (int i = 0; i < width; i += kStrip) *ranges++ = quantize_strip(x + i, bits, codes + i * bits / 8);
     codes += width * bits / 8;

@@ -29,7 +29,7 @@ void encode_lines(const Kernels& kernels, Format format, const Lines& lines, byt
         for (int k = 0; k < size; k++) turned[i][k] = from[i * lines.line_stride + k * lines.depth_stride];
     }
     for (int i = 0; i < lines.count; i++)
-      kernels.encode(format, lines.depth_stride == 1 ? from + i * lines.line_stride : turned[i], first, size, lines.depth,
+      kernels.encode(format, lines.depth_stride == 1 ? from + i * lines.line_stride : turned[i], first, size,
                      out + i * stride);
   }
 }

@@ -19,7 +19,7 @@ constexpr float kNoPeak = -1e30f;
 
 enum class Storage { q4, q8, bf16, f16, f32 };
 
-// A row of activations. int8 rows are [depth] codes, then a float (step, sum) for each group.
+// A row of activations. In int8 rows, each group's codes are followed by a float step and sum.
 enum class Format { int8x32, int8x64, bf16, f32 };
 
 // A weight matrix in panels of `Kernels::panel` output columns. A panel is a run of [panel] 32-bit words,
@@ -79,8 +79,10 @@ struct Kernels {
 
   void (*product)(const Panels&, const Product&);
   // x is elements [first, first + count) of a row. `first` starts a group; the end is zero-padded to a strip.
-  void (*encode)(Format, const float* x, int first, int count, int depth, byte* row);
+  void (*encode)(Format, const float* x, int first, int count, byte* row);
   void (*transpose)(const void* from, size_t from_stride, int rows, int columns, void* to, size_t to_stride);
+  // Gives one code to a byte.
+  void (*quantize)(const byte* x, Storage type, int groups, int group, int bits, byte* codes, float* scales, float* biases);
   void (*pair_up)(const float* low, const float* high, uint32_t* words);  // kStrip bfloat16 pairs
 
   void (*rms_norm)(const float* x, const float* weight, float eps, float gain, int n, float* out);

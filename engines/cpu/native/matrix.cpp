@@ -34,6 +34,10 @@ void copy_strided(const byte* from, size_t stride, int count, byte* to) {
 
 }  // namespace
 
+void pack_nibbles(const byte* __restrict codes, size_t count, byte* __restrict out) {
+  for (size_t i = 0; i < count / 2; i++) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+}
+
 float read_real(Storage type, const byte* values, size_t index) {
   if (type == Storage::f32) return reinterpret_cast<const float*>(values)[index];
   uint32_t bits = reinterpret_cast<const uint16_t*>(values)[index];

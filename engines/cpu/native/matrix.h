@@ -40,6 +40,7 @@ class Matrix {
 using MatrixRef = std::shared_ptr<Matrix>;
 
 inline int bytes_of(Storage real) { return real == Storage::f32 ? 4 : 2; }
+void pack_nibbles(const byte* codes, size_t count, byte* out);
 float read_real(Storage type, const byte* values, size_t index);
 
 }  // namespace paceline

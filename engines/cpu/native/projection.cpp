@@ -26,7 +26,7 @@ void Encoded::need(Format format) {
 
 void Encoded::set(int row, const float* x, int first, int count) const {
   for (int format = 0; format < 4; format++)
-    if (formats_[format]) device_.kernels.encode(Format(format), x, first, count, depth, formats_[format][row]);
+    if (formats_[format]) device_.kernels.encode(Format(format), x, first, count, formats_[format][row]);
 }
 
 void Encoded::set_all(const float* x, const std::optional<Norm>& norm) const {

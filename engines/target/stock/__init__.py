@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from paceline.engines.backend import AttentionParts, Module, RowMap
 from paceline.engines.messages import Sampling
+from paceline.engines.target.base import tensors
 from paceline.engines.target.stock import sampling as choosing
 from paceline.engines.target.stock.attention import StockAttention
 from paceline.engines.target.stock.block import Block, StockFeedForward, StockRowMap
@@ -48,6 +48,9 @@ class StockBackend:
     def adopt(self, module: Module) -> Callable[[], AbstractContextManager[object]]:
         return nullcontext
 
+    def quantize(self, weight: mx.array, group_size: int, bits: int) -> Sequence[mx.array]:
+        return mx.quantize(weight, group_size, bits)
+
     def sample(self, logits: mx.array, sampling: Sampling, keys: Sequence[int]) -> mx.array:
         return choosing.sample(logits, sampling, keys)
 
@@ -59,6 +62,6 @@ class StockBackend:
 
     def settle(self, *blocks: object) -> int:
         modules = [module for block in blocks if isinstance(block, Block) for module in block.modules]
-        weights = [array for _, array in tree_flatten([module.parameters() for module in modules])]
+        weights = list(tensors([module.parameters() for module in modules]).values())
         mx.eval(weights)
         return sum(array.nbytes for array in weights)

@@ -41,35 +41,42 @@ INLINE F load_real(Storage type, const byte* from, int vector) {
   return type == Storage::f16 ? load_f16(from + vector * 2 * W) : load(from + vector * 4 * W);
 }
 
+#if defined(ISA_avx512)
+#define UNROLL_GROUP UNROLL
+#else
+#define UNROLL_GROUP _Pragma("GCC unroll 1")
+#endif
 #define EACH_SUM UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2; v++)
 
 // out[R][kPanel] = rows . panel. The float sums stay in memory, to leave the registers to the integer ones.
-template <int R, int bits>
+template <int R, int bits, int group>
 __attribute__((noinline)) void quantized_tile(const Panels& matrix, const byte* panel, const byte* const* rows,
                                               Prefetch& shared, float* out) {
-  const size_t depth = matrix.depth, group = matrix.group;
+  const size_t depth = matrix.depth;
   const Storage type = matrix.scale_type;
   const size_t scale_bytes = kPanel * (type == Storage::f32 ? 4 : 2);
   Prefetch ahead = shared;
   const byte* x[R];
   EACH_SUM x[r] = rows[r], store(out + r * kPanel + v * W, F{});
-  for (size_t k = 0, tail = depth; k < depth; tail += 8) {
+  for (size_t k = 0; k < depth; k += group) {
     I sums[R][2] = {};
-    size_t end = k + group;
-    do {
+    UNROLL_GROUP for (int i = 0; i < group; i += 32 / bits, panel += kStepBytes) {
       U w[2] = {load<U>(panel), load<U>(panel + 4 * W)};
       ahead.advance();
       if constexpr (bits == 4) {
         U low[2] = {w[0] & 0x0f0f0f0f, w[1] & 0x0f0f0f0f};
         U high[2] = {w[0] >> 4 & 0x0f0f0f0f, w[1] >> 4 & 0x0f0f0f0f};
-        EACH_SUM sums[r][v] =
-            dot_nibbles(sums[r][v], low[v], splat_word(x[r] + k), high[v], splat_word(x[r] + k + 4));
+#if defined(ISA_avx512) || defined(ISA_neon)
+        EACH_SUM sums[r][v] = dot_bytes(sums[r][v], low[v], splat_word(x[r] + i));
+        EACH_SUM sums[r][v] = dot_bytes(sums[r][v], high[v], splat_word(x[r] + i + 4));
+#else
+        EACH_SUM sums[r][v] = dot_nibbles(sums[r][v], low[v], splat_word(x[r] + i), high[v], splat_word(x[r] + i + 4));
+#endif
       } else {
-        EACH_SUM sums[r][v] = dot_bytes(sums[r][v], kSignedWeights ? w[v] ^ 0x80808080 : w[v], splat_word(x[r] + k));
+        EACH_SUM sums[r][v] = dot_bytes(sums[r][v], kSignedWeights ? w[v] ^ 0x80808080 : w[v], splat_word(x[r] + i));
       }
-      panel += kStepBytes;
-      k += 32 / bits;
-    } while (k < end);
+    }
+    if (R > 2) asm volatile("" : "+r"(out));  // or the compiler would move them into registers
     F scale[2] = {load_real(type, panel, 0), load_real(type, panel, 1)};
     F bias[2] = {load_real(type, panel, 2), load_real(type, panel, 3)};
     panel += 2 * scale_bytes;
@@ -78,9 +85,10 @@ __attribute__((noinline)) void quantized_tile(const Panels& matrix, const byte* 
     EACH_SUM {
       F offset = bits == 8 && kSignedWeights ? fma(scale[v], splat(128), bias[v]) : bias[v];
       float* sum = out + r * kPanel + v * W;
-      F base = fma(offset, splat(load<float>(x[r] + tail + 4)), load(sum));
-      store(sum, fma(to_float(sums[r][v]) * scale[v], splat(load<float>(x[r] + tail)), base));
+      F base = fma(offset, splat(load<float>(x[r] + group + 4)), load(sum));
+      store(sum, fma(to_float(sums[r][v]) * scale[v], splat(load<float>(x[r] + group)), base));
     }
+    UNROLL for (int r = 0; r < R; r++) x[r] += group + 8;
   }
   shared = ahead;
 }
@@ -121,9 +129,10 @@ template <int R>
 INLINE void tile(const Panels& matrix, const byte* panel, const byte* const* rows, Prefetch& ahead, float* out) {
   using enum Storage;
   size_t depth = matrix.depth;
+  bool wide = matrix.group == 64;
   switch (matrix.storage) {
-    case q4: return quantized_tile<R, 4>(matrix, panel, rows, ahead, out);
-    case q8: return quantized_tile<R, 8>(matrix, panel, rows, ahead, out);
+    case q4: return (wide ? quantized_tile<R, 4, 64> : quantized_tile<R, 4, 32>)(matrix, panel, rows, ahead, out);
+    case q8: return (wide ? quantized_tile<R, 8, 64> : quantized_tile<R, 8, 32>)(matrix, panel, rows, ahead, out);
     case bf16: return dense_tile<R, bf16>(panel, kStepBytes, 0, (depth + 1) / 2, rows, ahead, out, kPanel);
     case f16: return dense_tile<R, f16>(panel, kStepBytes / 2, 0, depth, rows, ahead, out, kPanel);
     case f32: return dense_tile<R, f32>(panel, kStepBytes, 0, depth, rows, ahead, out, kPanel);
@@ -139,6 +148,12 @@ void product(const Panels& matrix, const Product& job) {
     Prefetch ahead = prefetch_for(panel, panel + matrix.panel_bytes, passes);
     for (int row = 0; row < job.row_count; row += height) {
       int rows = min(height, job.row_count - row);
+      for (int r = 0; r < rows; r++) {  // another core often holds these lines
+        for (int lane = 0; lane < kPanel; lane += 16) {
+          __builtin_prefetch(job.out + (row + r) * job.stride + column + lane, 1);
+          if (job.residual) __builtin_prefetch(job.residual + (row + r) * job.stride + column + lane);
+        }
+      }
       with_rows(rows, [&]<int R>() { tile<R>(matrix, panel, job.rows + row, ahead, sums); });
       for (int r = 0; r < rows; r++) {
         for (int lane = 0; lane < kPanel; lane += W) {
@@ -155,20 +170,21 @@ void product(const Panels& matrix, const Product& job) {
 }
 
 template <int group>
-INLINE void encode_int8(const float* x, int first, int count, int depth, byte* row) {
-  for (int k = first; k < first + count; k += group, x += group) {
+INLINE void encode_int8(const float* x, int first, int count, byte* row) {
+  row += first / group * (group + 8);
+  for (const float* end = x + count; x < end; x += group, row += group + 8) {
     F peak{}, sum{};
     UNROLL for (int i = 0; i < group; i += W) peak = max(peak, magnitude(load(x + i)));
     float largest = max_lanes(peak), step = largest * (1.0f / 127);
     F gain = splat(largest > 1e-30f ? 127 / largest : 0);
     UNROLL for (int i = 0; i < group; i += W) {
       F shifted = fma(load(x + i), gain, splat(kRounder));
-      store_int8(row + k + i, I(shifted) - I(splat(kRounder)));
+      store_int8(row + i, I(shifted) - I(splat(kRounder)));
       sum += shifted - kRounder;
     }
     // The sum is of the rounded values, so that rounding meets the centred weights and not their codes.
-    store(row + depth + k / group * 8, step);
-    store(row + depth + k / group * 8 + 4, step * sum_lanes(sum));
+    store(row + group, step);
+    store(row + group + 4, step * sum_lanes(sum));
   }
 }
 
@@ -185,10 +201,10 @@ INLINE void encode_real(const float* x, int first, int count, byte* row) {
     store_operands<format>(row, first + k, load_some(x + k, count - k), load_some(x + k + W, count - k - W));
 }
 
-void encode(Format format, const float* x, int first, int count, int depth, byte* row) {
+void encode(Format format, const float* x, int first, int count, byte* row) {
   switch (format) {
-    case Format::int8x32: return encode_int8<32>(x, first, count, depth, row);
-    case Format::int8x64: return encode_int8<64>(x, first, count, depth, row);
+    case Format::int8x32: return encode_int8<32>(x, first, count, row);
+    case Format::int8x64: return encode_int8<64>(x, first, count, row);
     case Format::bf16: return encode_real<Format::bf16>(x, first, count, row);
     case Format::f32: return encode_real<Format::f32>(x, first, count, row);
   }
@@ -217,6 +233,36 @@ void transpose(const void* source, size_t from_stride, int rows, int columns, vo
         UNROLL for (int i = 0; i < W; i++) block[i] = mixed[i];
       }
       UNROLL for (int i = 0; i < W; i++) if (i < width) store(to + i * to_stride, block[i]);
+    }
+  }
+}
+
+// MLX's affine quantisation, bit for bit: the value of largest size is exact, and so is zero.
+void quantize(const byte* x, Storage type, int groups, int group, int bits, byte* codes, float* scales, float* biases) {
+  const int vectors = group / W;
+  const float levels = (1 << bits) - 1;
+  for (int g = 0; g < groups; g++) {
+    F high = load_real(type, x, g * vectors), low = -high;
+    for (int i = 1; i < vectors; i++) {
+      F value = load_real(type, x, g * vectors + i);
+      high = max(high, value), low = max(low, -value);
+    }
+    scales[g] = max_lanes(high), biases[g] = -max_lanes(low);
+  }
+  for (int g = 0; g < groups; g += W) {
+    F high = load_some(scales + g, groups - g), low = load_some(biases + g, groups - g);
+    I negative = magnitude(low) > magnitude(high);
+    F step = max((high - low) / levels, splat(1e-7f)), edge = negative ? low : high;
+    step = negative ? step : -step;
+    F size = magnitude(edge / step), steps = size < 0x1p23f ? size + 0x1p23f - 0x1p23f : size;
+    steps = edge / step < 0 ? -steps : steps;
+    store_some(scales + g, groups - g, steps != 0 ? edge / steps : step);
+    store_some(biases + g, groups - g, steps != 0 ? edge : F{});
+  }
+  for (int g = 0; g < groups; g++) {
+    for (int i = g * vectors; i < (g + 1) * vectors; i++) {
+      F code = max((load_real(type, x, i) - biases[g]) / scales[g], F{});
+      store_int8(codes + i * W, I((code < levels ? code : splat(levels)) + kRounder) << 24 >> 24);
     }
   }
 }

@@ -92,11 +92,11 @@ INLINE F load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)
 INLINE void store_int8(void* to, I value) { store(to, _mm512_cvtepi32_epi8(__m512i(value))); }
 // Assembly, because GCC copies the sums between registers around these two intrinsics.
 INLINE I dot_bytes(I sum, U weights, U x) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
   return sum;
 }
 INLINE F dot_pairs(F sum, U weights, U x) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
   return sum;
 }
 
@@ -162,12 +162,6 @@ INLINE I dot_nibbles(I sum, U low, U x_low, U high, U x_high) {
 }
 #endif
 
-#endif
-
-#if defined(ISA_avx512) || defined(ISA_neon)
-INLINE I dot_nibbles(I sum, U low, U x_low, U high, U x_high) {
-  return dot_bytes(dot_bytes(sum, low, x_low), high, x_high);
-}
 #endif
 
 #if defined(ISA_neon)

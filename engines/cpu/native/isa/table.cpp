@@ -15,6 +15,7 @@ const Kernels ISA = {
     .product = product,
     .encode = encode,
     .transpose = transpose,
+    .quantize = quantize,
     .pair_up = pair_up,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
