@@ -95,8 +95,9 @@ class Scheduler:
         self._retire()
 
     def _arrange(self) -> None:
-        """Runs the first sequences that fit. One that loses its place keeps its context while there is room."""
-        engine, free, running, others = self._engine, self._engine.spec.request_bytes, [], []
+        """Runs the first sequences that fit. One that loses its place keeps its context if there is room."""
+        engine, free, others = self._engine, self._engine.spec.request_bytes, []
+        running: list[Sequence] = []
         for sequence in self._sequences:
             need = engine.context_bytes(min(len(sequence.tokens) + _LOOKAHEAD, sequence.limit))
             if not running or (len(running) < self._slots and need <= free):
@@ -164,7 +165,7 @@ class Scheduler:
             done = sequence.context.state.length
             if engine.target.fixed_bytes:
                 marks = {*sorted(sequence.prompt.marks)[-3:]} or {size - 1}
-                if all(abs(shared - other) > 8 for other in (done, *marks)):
+                if not any(0 <= shared - other <= 8 for other in (done, *marks)):
                     marks.add(shared)
                 sequence.marks = [mark for mark in marks if done < mark < len(sequence.tokens)]
         else:
