@@ -63,7 +63,7 @@ def _path(problem: dict[str, Any], body: Any) -> list[str | int]:
     """The problem's place in the body, without the names of union members that pydantic puts between."""
     source, *steps = problem["loc"]
     if source != "body":
-        return steps
+        return list(steps)
     path = []
     for position, step in enumerate(steps, 1):
         if (isinstance(body, dict) and step in body) or (isinstance(body, list) and isinstance(step, int)):

@@ -11,7 +11,8 @@ from tests.support.vocabulary import ID
 TOOLS = [tool("weather", city=TEXT)]
 STRICT_TEMPLATE = """{% for m in messages %}\
 {% if (m.role == 'user') != (loop.index0 % 2 == 0) or m.role not in ('user', 'assistant') %}\
-{{ raise_exception('Roles must alternate') }}{% endif %}<|im_start|>{{ m.role }} {{ m.content }}{% endfor %}"""
+{{ raise_exception('Roles must alternate') }}{% endif %}\
+<|im_start|>{{ m.role }} {{ m.content }}{% endfor %}"""
 
 
 def say(role, content, **fields):

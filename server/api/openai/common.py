@@ -21,7 +21,9 @@ ChoiceEvent = ev.Piece | ev.Scored | ev.Ended | ev.Waiting
 
 class StreamOptions(Body):
     include_usage: bool = False
-    mark_drafts: bool = Field(False, description="Each chunk's choice says whether its text was `drafted`.")
+    mark_drafts: bool = Field(
+        default=False, description="Each chunk's choice says whether its text was `drafted`."
+    )
 
 
 class GenerationBody(Body):

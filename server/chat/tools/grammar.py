@@ -58,7 +58,8 @@ def _compile(grammar: str) -> str:
     if failed:
         return re.sub(r"^at \d+\(\d+\): |\n\s+\d+ \|(?s:.*)", "", messages[0])[:400]
     for message in messages:
-        _warn_once(message)
+        if not message.startswith("no tokenizer"):  # token ids are checked in the worker
+            _warn_once(message)
     return ""
 
 

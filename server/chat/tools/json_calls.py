@@ -73,7 +73,7 @@ def _whole_call(tape: Tape, sink: Sink) -> Read[bool]:
     yield from copy_object(tape, parts.append)
     try:
         call = parse_json("".join(parts))
-        arguments = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), {})
+        arguments: object = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), {})
         if isinstance(arguments, str):
             arguments = parse_json(arguments)
     except ValueError:
