@@ -123,13 +123,15 @@ def bench(
                     async with Fleet(variants, swap, bar.console.print) as fleet:
                         parts.append(await measure(fleet, kinds, sizes, bodies, advance))
 
-    run(compare(), "Stopped.")
-    if not to_stdout:
-        typer.echo(f"{report.machine()}\n{runs} interleaved runs, seed {seed}\n")
-        for found in parts:
-            typer.echo("\n".join(f"- {name}: {text}" for name, text in report.describe(found).items()))
-            show(report.table(found))
-            typer.echo("".join(f"{remark}\n" for remark in report.remarks(found)))
+    try:
+        run(compare(), "Stopped.")
+    finally:  # what is complete is shown, even if a later part fails
+        if parts and not to_stdout:
+            typer.echo(f"{report.machine()}\nInterleaved runs: {runs}. Seed: {seed}.\n")
+            for found in parts:
+                typer.echo("\n".join(f"- {name}: {text}" for name, text in report.describe(found).items()))
+                show(report.table(found))
+                typer.echo("".join(f"{remark}\n" for remark in report.remarks(found)))
     if json_file:
         content = json.dumps(report.document(parts, sizes), indent=1) + "\n"
         if to_stdout:

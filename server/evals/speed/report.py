@@ -14,6 +14,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
+from paceline import __version__
 from paceline.config.values import format_bytes
 from paceline.server.evals.speed.runner import Measurements
 from paceline.server.evals.speed.works import Sizes
@@ -126,7 +127,7 @@ def machine() -> str:
     memory = format_bytes(psutil.virtual_memory().total)
     return (
         f"{chip or platform.machine()}, {psutil.cpu_count()} cores, {memory}, "
-        f"{platform.platform(terse=True)}; paceline {version('paceline')}, mlx {version('mlx')}"
+        f"{platform.platform(terse=True)}; paceline {__version__}, mlx {version('mlx')}"
     )
 
 
