@@ -58,7 +58,7 @@ def counts(usage):
 
 @pytest.mark.parametrize("engine", ["plain", "dflash", "mtp"])
 def test_a_native_abort_does_not_end_the_stream(server, engine):
-    """Field case 10: the stream and its neighbour go on in a new worker, with the text they would have had."""
+    """Field case 10: the stream and its neighbour go on in a new worker, with the same text."""
     sampled, greedy = (
         ask(server, engine, 40, seed=1, **SAMPLED),
         ask(server, engine, 40, seed=2, temperature=0),
