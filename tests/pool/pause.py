@@ -1,6 +1,7 @@
 """The pause in a stream whose worker is killed, with and without the spare worker."""
 
 import argparse
+import itertools
 import os
 import signal
 import statistics
@@ -34,7 +35,7 @@ def measure(server, text, spare):
                 if len(times) == 8:
                     os.kill(worker, signal.SIGKILL)
     assert (joined(chunks), chunks[-1]["timings"]["resumes"]) == (text_of(expected), 1)
-    return expected["usage"]["prompt_tokens"], max(b - a for a, b in zip(times, times[1:], strict=False))
+    return expected["usage"]["prompt_tokens"], max(b - a for a, b in itertools.pairwise(times))
 
 
 def main():
@@ -49,8 +50,8 @@ def main():
         ) as server:
             text = SENTENCE * options.sentences + "Tell me a long story."
             sizes, pauses = zip(*(measure(server, text, spare) for _ in range(options.crashes)), strict=True)
-            line = f"spare_worker={spare}, {sizes[0]} prompt tokens: median pause {statistics.median(pauses):.2f} s"
-            line += f" ({min(pauses):.2f} to {max(pauses):.2f})"
+            line = f"spare_worker={spare}, {sizes[0]} prompt tokens: "
+            line += f"median pause {statistics.median(pauses):.2f} s ({min(pauses):.2f} to {max(pauses):.2f})"
             if spare:
                 pid = until(lambda: server.http.get("/admin/api/models").json()["spare_pid"])
                 until(lambda pid=pid: asleep(pid))

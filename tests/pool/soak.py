@@ -26,6 +26,7 @@ MOST_GROWTH = 16 * MIB  # over the second half of a run, when the caches are ful
 
 def configure(tiny):
     return f"""
+        threads = 1  # three workers share the machine
         prefix_cache_bytes = "8MiB"
         disk_cache_bytes = "64MiB"
         [recovery]
@@ -111,9 +112,7 @@ class Run:
             print(f"  {name}: {[round(size / MIB) for size in memory]} MiB, {list(files)} open files")
             if memory[3] - memory[1] > MOST_GROWTH:
                 yield f"the memory of the {name} grew"
-            if files[3] > min(files) + 2 * (
-                len(ENGINES) + 1
-            ):  # each worker, and the spare, may be between lives
+            if files[3] > min(files) + 2 * (len(ENGINES) + 1):  # workers may be between lives
                 yield f"the open files of the {name} grew"
         if len(psutil.Process(self.server.process.pid).children()) > len(ENGINES) + 1:
             yield "workers were left behind"
