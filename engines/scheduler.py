@@ -67,6 +67,10 @@ class Scheduler:
                 self._retire()
         self._flush()
 
+    def context(self, name: str) -> Context:
+        """What has been computed for a running request. It is still there while its `Finished` is sent."""
+        return next(one.context for one in self._sequences if one.id == name and one.context is not None)
+
     def cancel(self, name: str) -> None:
         if sequence := next((one for one in self._sequences if one.id == name), None):
             self._decoder.drain()
