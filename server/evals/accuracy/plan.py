@@ -1,5 +1,6 @@
 """What a run is to do, read from the user's options."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,7 +53,7 @@ def read_tasks(
         raise EvalError("name at least one benchmark")
     for text in data:
         name, sign, path = text.partition("=")
-        if sign and not Path(text).exists():
+        if sign and not os.path.exists(text):
             name = find_benchmark(name).name
         elif len(tasks) == 1:
             name, path = next(iter(tasks)), text
@@ -60,9 +61,9 @@ def read_tasks(
             raise EvalError(f"with several benchmarks, say whose data it is: --data NAME={text}")
         if name not in tasks or tasks[name].data:
             raise EvalError(f"there is data for {name} twice, or {name} is not among the benchmarks to run")
-        if not (found := Path(path).expanduser()).exists():
+        if not os.path.exists(found := os.path.expanduser(path)):
             raise EvalError(f"the data for {name} does not exist: {path}")
-        tasks[name] = replace(tasks[name], data=found.absolute())
+        tasks[name] = replace(tasks[name], data=Path(found).absolute())
     return list(tasks.values())
 
 

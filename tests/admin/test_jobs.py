@@ -1,0 +1,87 @@
+"""The accuracy queue."""
+
+import asyncio
+
+import pytest
+
+from paceline.config.settings import Settings
+from paceline.server.evals.jobs import Jobs
+from tests.support.server import until
+
+QUEUE = "/admin/api/bench/accuracy/queue"
+
+
+def add(server, **fields):
+    return server.http.post(f"{QUEUE}/add", json={"model_id": "<b>bold", "benchmarks": ["gsm8k"]} | fields)
+
+
+def reached(server, job, condition):
+    return until(lambda: condition(now := server.http.get(f"{QUEUE}/{job['id']}").json()) and now)
+
+
+def test_jobs_run_in_turn_move_the_statistics_and_can_be_cancelled(server, sums):
+    before = server.http.get("/admin/api/stats").json()
+    long = add(server, data=sums, batch_size=1).json()
+    dropped = add(server, data=sums).json()
+    short = add(server, data={"gsm8k": sums}, benchmarks={"gsm8k": 3}, enable_thinking=False).json()
+    assert server.http.delete(f"{QUEUE}/{dropped['id']}").json()["state"] == "cancelled"
+
+    assert reached(server, long, lambda job: job["answered"] or job["error"])["planned"] == 20_000
+    during = server.http.get("/admin/api/stats").json()
+    assert during["output_tokens"] > before["output_tokens"]
+    assert during["tokens_per_second"] > 0
+    assert [job["state"] for job in server.http.get(QUEUE).json()["jobs"][-3:]] == [
+        "running",
+        "cancelled",
+        "queued",
+    ]
+
+    cancelled = server.http.post(f"{QUEUE}/{long['id']}/cancel").json()
+    assert (cancelled["state"], cancelled["results"][0]["accuracy"]) == ("cancelled", 1)
+    (result,) = reached(server, short, lambda job: job["state"] == "done")["results"]
+    whole = server.http.get(f"{QUEUE}/{short['id']}/results/{result['file']}").json()
+    assert [answer["predicted"] for answer in whole["questions"]] == ["2"] * 3
+    assert server.http.delete(f"{QUEUE}/{short['id']}").status_code == 409
+
+    resumed = server.http.post(f"{QUEUE}/{long['id']}/resume").json()
+    assert resumed["answered"] == cancelled["answered"]
+    reached(server, long, lambda job: job["answered"] > cancelled["answered"])
+    server.http.delete(f"{QUEUE}/{long['id']}")
+
+
+def test_a_job_that_fails_says_why(server, sums):
+    job = add(server, benchmarks=["mmlu"], data=sums).json()
+    assert "has no field 'choices'" in reached(server, job, lambda job: job["state"] == "failed")["error"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "message"),
+    [
+        ({"model_id": "absent"}, 404, "absent"),
+        ({"benchmarks": ["gsm"]}, 400, "did you mean gsm8k"),
+        ({"benchmarks": []}, 400, "at least one"),
+        ({"benchmarks": ["humaneval"]}, 403, "--allow-code-execution"),
+        ({"data": "absent"}, 400, "does not exist"),
+        ({"data": "x" * 5000}, 400, "does not exist"),
+        ({"limt": 3}, 400, "limt"),
+    ],
+)
+def test_a_bad_job_is_refused_at_once(server, fields, status, message):
+    response = add(server, **fields)
+    assert response.status_code == status
+    assert message in response.json()["error"]["message"]
+
+
+def test_jobs_outlast_the_server_and_wait_to_be_resumed(tmp_path):
+    settings = Settings(home=tmp_path)
+
+    async def queue_and_stop():
+        jobs = Jobs(settings)
+        job = jobs.add("m", ["gsm8k"], "off", ["--help"], "unused")
+        await jobs.close()
+        return job.id
+
+    id = asyncio.run(queue_and_stop())
+    (tmp_path / "evals" / "damaged").mkdir()
+    (tmp_path / "evals" / "damaged" / "job.json").write_text("{")
+    assert [(job.id, job.state) for job in Jobs(settings).all.values()] == [(id, "interrupted")]
