@@ -59,6 +59,8 @@ def make_plan(served: Served, request: ChatRequest, *, fit: bool = True) -> Plan
     model = text_model(served.path, served.model_id)
     vocabulary, context = model.vocabulary, served.max_context
     options = layered(request.options, served.defaults, model.defaults)
+    if options.thinking_budget == 0:
+        options = layered(Defaults(enable_thinking=False), options)
     if not model.takes_images and any(message.images for message in request.messages):
         raise no_images(served)
     _warn_unusable(served, model, options)

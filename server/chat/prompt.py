@@ -9,7 +9,7 @@ from paceline.server.chat.model import TextModel
 from paceline.server.chat.request import ChatRequest, Message
 from paceline.server.chat.template import Template, TemplateRefused
 from paceline.server.chat.tools.formats import CallFormat
-from paceline.server.chat.vocabulary import SEAM, Encoded, Vocabulary
+from paceline.server.chat.vocabulary import Encoded, Vocabulary, as_text
 from paceline.server.errors import ApiError
 
 ThinkState = Literal["open", "possible", "closed"]  # of the thinking, where the answer begins
@@ -50,9 +50,9 @@ def chat_prompt(
     template = model.template
     if template is None:
         raise ApiError(400, "This model has no chat template. Use /v1/completions.", param="model")
-    messages = [_disarm(message, model.media_tokens) for message in request.messages]
+    messages = [_disarm(message, model) for message in request.messages]
     begun = messages.pop().text if request.continue_last else None
-    thinks = False if begun is not None or options.thinking_budget == 0 else options.enable_thinking
+    thinks = False if begun is not None else options.enable_thinking
 
     variables = _variables(request, options, thinks)
     if call_format.native:
@@ -93,13 +93,21 @@ def _refuse_huge(vocabulary: Vocabulary, text: str, context: int, param: str) ->
             raise context_error(f"at least {count}", context, param)
 
 
-def _disarm(message: Message, media_tokens: tuple[str, ...]) -> Message:
-    """Text that spells an image's placeholder, as a template's source does, must not count as an image."""
-    parts = message.parts
-    for token in media_tokens:
-        broken = token[0] + SEAM + token[1:]
-        parts = tuple(part.replace(token, broken) if isinstance(part, str) else part for part in parts)
-    return message if parts == message.parts else replace(message, parts=parts)
+def _disarm(message: Message, model: TextModel) -> Message:
+    """A file or a web page that spells a turn marker or an image's placeholder must not act as one."""
+
+    def plain(text: str) -> str:
+        for token in model.media_tokens:
+            text = text.replace(token, as_text(token))
+        # Some models take switches in the system message, which is the operator's own.
+        return text if message.role == "system" else model.vocabulary.disarm(text)
+
+    return replace(
+        message,
+        parts=tuple(plain(part) if isinstance(part, str) else part for part in message.parts),
+        reasoning=message.reasoning and plain(message.reasoning),
+        calls=tuple(replace(call, arguments=plain(call.arguments)) for call in message.calls),
+    )
 
 
 def _variables(request: ChatRequest, options: Defaults, thinks: bool | None) -> dict[str, Any]:

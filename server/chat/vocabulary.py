@@ -4,7 +4,7 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,10 @@ def _byte_level_alphabet() -> dict[int, int]:
 
 
 _ALPHABET = _byte_level_alphabet()
+
+
+def as_text(token: str) -> str:
+    return token[0] + SEAM + token[1:]
 
 
 @dataclass(frozen=True)
@@ -49,17 +53,16 @@ class Vocabulary:
         self._bytes = {id: text.encode() for text, id in self.added.items()}
         self.size: int = max(self._tokenizer.get_vocab_size(False), max(added, default=0) + 1)
 
+        used = [token for token in added.values() if token.special and token.content in template]
+        self._control = _any_of(token.content for token in used)
         # A tokenizer never merges across a control token, so a prompt cut just before one gives the
         # same tokens part by part, unless that token reaches leftwards or is part of a longer one.
-        markers = [
+        self._marker = _any_of(
             token.content
-            for token in added.values()
-            if token.special
-            and token.content in template
-            and not (token.lstrip or token.single_word or token.normalized)
+            for token in used
+            if not (token.lstrip or token.single_word or token.normalized)
             and not any(token.content in other[1:] for other in self.added)
-        ]
-        self._marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        )
         self._parts: OrderedDict[str, array[int]] = OrderedDict()
         self._cached_chars = 0
         self._lock = threading.Lock()
@@ -96,6 +99,10 @@ class Vocabulary:
                 self._cached_chars -= _weight(self._parts.popitem(last=False)[0])
         return tokens
 
+    def disarm(self, text: str) -> str:
+        """The text, with the template's control tokens in it made ordinary text."""
+        return self._control.sub(lambda match: as_text(match[0]), text)
+
     def from_last_marker(self, text: str) -> str:
         starts = [match.start() for match in self._marker.finditer(text)]
         return text[starts[-1] :] if starts else text
@@ -120,3 +127,7 @@ class Vocabulary:
 
 def _weight(part: str) -> int:
     return len(part) + 100  # an entry's own cost, so that many small ones are bounded too
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)) or "(?!)")

@@ -36,9 +36,9 @@ def test_a_call_without_wrappers_is_recovered_and_a_cut_one_ends_with_length(rep
     assert ask(replay, model=qwen, tools=TOOLS, max_tokens=3).reason == "length"
 
 
-@pytest.mark.parametrize("model", ["qwen", "hermes", "plain"])
+@pytest.mark.parametrize("model", ["qwen", "hermes"])
 def test_a_long_argument_and_a_plain_answer_stream_as_they_are_made(replay, model):
-    text = "".join(f"line {number}\n" for number in range(300 if model != "plain" else 40))
+    text = "".join(f"line {number}\n" for number in range(300))
     call = xml("write", text=text) if model == "qwen" else hermes("write", json.dumps({"text": text}))
     for script in (call, text):
         replay.pool.says(script, width=8)
@@ -46,6 +46,16 @@ def test_a_long_argument_and_a_plain_answer_stream_as_they_are_made(replay, mode
         assert len(parts) > 0.7 * parts[-1]["timings"]["rounds"]
     replay.pool.says(call)
     assert ask(replay, model=model, tools=TOOLS[1:]).calls == [("write", {"text": text})]
+
+
+def test_a_short_call_arrives_whole_in_one_chunk(replay):
+    replay.pool.says(hermes("write", '{"text": "a"}') + hermes("write", "{}"))
+    deltas = [part["choices"][0]["delta"] for part in chunks(replay, model="plain", tools=TOOLS[1:])]
+    calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
+    assert [(call["index"], call["function"]["arguments"]) for call in calls] == [
+        (0, '{"text": "a"}'),
+        (1, "{}"),
+    ]
 
 
 def test_the_sdk_goes_through_two_turns_with_what_it_echoes(replay, qwen):

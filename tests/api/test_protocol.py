@@ -2,6 +2,8 @@
 
 import json
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import httpx
@@ -10,6 +12,7 @@ import pytest
 
 from paceline.config.settings import Defaults
 from paceline.engines.messages import Sampling
+from paceline.server.chat.vocabulary import Vocabulary
 from paceline.server.errors import ApiError
 from paceline.server.pool import Resumed
 from tests.api.asking import CHAT, HELLO, TEXT, about, ask, chunks, picture, post, refusal, tool
@@ -138,6 +141,25 @@ def test_a_prompt_over_the_context_gets_both_numbers(replay):
     huge = refusal(replay, model="plain", messages=[{"role": "user", "content": "ab " * 2**20}])
     assert huge.code == "context_length_exceeded"
     assert "at least" in huge.message
+
+
+def test_a_prompt_that_is_being_tokenised_holds_up_no_other_request(replay, monkeypatch):
+    entered, released, encode_text = threading.Event(), threading.Event(), Vocabulary.encode
+
+    def slow(vocabulary, text, **options):
+        if text == "slow":
+            entered.set()
+            assert released.wait(30)
+        return encode_text(vocabulary, text, **options)
+
+    monkeypatch.setattr(Vocabulary, "encode", slow)
+    replay.pool.says("Hi")
+    with ThreadPoolExecutor() as threads:
+        stuck = threads.submit(post, replay, COMPLETIONS, prompt="slow")
+        assert entered.wait(30)
+        assert ask(replay).text == "Hi"
+        released.set()
+        assert stuck.result().status_code == 200
 
 
 def test_choices_have_their_own_seeds_and_share_the_prompt(replay):

@@ -5,15 +5,22 @@ from fastapi import APIRouter, Request, Response
 from paceline.server.api.openai.chat_body import ChatBody
 from paceline.server.api.openai.common import ChoiceEvent, Frame, Json
 from paceline.server.api.transport import JsonRoute
-from paceline.server.chat import Choice
+from paceline.server.chat import ChatRequest, Choice
 from paceline.server.chat import events as ev
 
 router = APIRouter(route_class=JsonRoute, tags=["OpenAI"])
 
+# Some clients do not join a call's fragments, so arguments up to this long go whole, in one chunk.
+_SHORT_CALL_CHARS = 256
+
 
 class _Writer:
-    def __init__(self, *, legacy: bool, scored: bool) -> None:
-        self._legacy, self._scored = legacy, scored
+    def __init__(self, request: ChatRequest, *, legacy: bool) -> None:
+        self._legacy, self._scored = legacy, request.top_logprobs is not None
+        self._hold_chars = 0 if request.mark_drafts else _SHORT_CALL_CHARS
+        self._held: dict[
+            int, tuple[ev.CallBegun, str]
+        ] = {}  # by choice: a call not yet sent, and its arguments
         self._opened: set[int] = set()  # the choices whose role has been sent
 
     def whole(self, index: int, choice: Choice) -> Json:
@@ -30,24 +37,41 @@ class _Writer:
         logprobs = _logprobs(choice.scores) if self._scored else None
         return {"message": message, "logprobs": logprobs, "finish_reason": self._reason(choice.reason)}
 
-    def chunk(self, index: int, event: ChoiceEvent) -> Json:
-        delta: Json = {} if index in self._opened else {"role": "assistant", "content": ""}
-        self._opened.add(index)
+    def chunks(self, index: int, event: ChoiceEvent) -> list[Json]:
+        choices = []
+        if not isinstance(event, ev.Arguments | ev.Scored | ev.Waiting):
+            choices += self._release(index)
         match event:
             case ev.Reasoning():
-                delta["reasoning_content"] = event.text
+                choices.append({"delta": {"reasoning_content": event.text}})
             case ev.Text():
-                delta["content"] = event.text
+                choices.append({"delta": {"content": event.text}})
             case ev.CallBegun():
-                function = {"name": event.name, "arguments": ""}
-                delta |= self._call(function, index=event.index, id=event.id, type="function")
+                self._held[index] = (event, "")
+            case ev.Arguments() if index in self._held:
+                begun, arguments = self._held[index]
+                self._held[index] = (begun, arguments + event.text)
+                if len(arguments) + len(event.text) > self._hold_chars:
+                    choices += self._release(index)
             case ev.Arguments():
-                delta |= self._call({"arguments": event.text}, index=event.index)
+                choices.append({"delta": self._call({"arguments": event.text}, index=event.index)})
             case ev.Scored():
-                return {"delta": delta, "logprobs": _logprobs(event.tokens)}
+                choices.append({"delta": {}, "logprobs": _logprobs(event.tokens)})
             case ev.Ended():
-                return {"delta": delta, "finish_reason": self._reason(event.reason)}
-        return {"delta": delta}
+                choices.append({"delta": {}, "finish_reason": self._reason(event.reason)})
+            case ev.Waiting():
+                choices.append({"delta": {}})
+        if choices and index not in self._opened:
+            self._opened.add(index)
+            choices[0]["delta"] = {"role": "assistant", "content": "", **choices[0]["delta"]}
+        return choices
+
+    def _release(self, index: int) -> list[Json]:
+        if index not in self._held:
+            return []
+        call, arguments = self._held.pop(index)
+        function = {"name": call.name, "arguments": arguments}
+        return [{"delta": self._call(function, index=call.index, id=call.id, type="function")}]
 
     def _call(self, function: Json, **fields: object) -> Json:
         return (
@@ -72,7 +96,7 @@ def _logprobs(scores: list[ev.TokenScore]) -> Json:
 async def create_chat_completion(http: Request, body: ChatBody) -> Response:
     request = body.request()
     frame = Frame(http, request, "chatcmpl")
-    writer = _Writer(legacy=body.legacy, scored=request.top_logprobs is not None)
+    writer = _Writer(request, legacy=body.legacy)
     if body.stream:
-        return await frame.stream("chat.completion.chunk", body.stream_options, writer.chunk)
+        return await frame.stream("chat.completion.chunk", body.stream_options, writer.chunks)
     return await frame.whole("chat.completion", writer.whole)

@@ -96,15 +96,20 @@ class Frame:
         return json_response(self._head | body)
 
     async def stream(
-        self, kind: str, options: StreamOptions, write: Callable[[int, ChoiceEvent], Json]
+        self, kind: str, options: StreamOptions, write: Callable[[int, ChoiceEvent], list[Json]]
     ) -> Response:
         head = self._head | {"object": kind} | ({"usage": None} if options.include_usage else {})
 
-        def chunk(index: int, event: ChoiceEvent, **extra: object) -> bytes:
-            choice = {"index": index, "logprobs": None, "finish_reason": None, **write(index, event)}
+        def chunks(index: int, event: ChoiceEvent, **extra: object) -> bytes:
+            """An event may take no chunk, or several. `extra` goes on the last."""
+            choices = [
+                {"index": index, "logprobs": None, "finish_reason": None, **c} for c in write(index, event)
+            ]
             if options.mark_drafts:
-                choice["drafted"] = isinstance(event, ev.Piece) and event.drafted
-            return sse({**head, "choices": [choice], **extra})
+                choices = [c | {"drafted": isinstance(event, ev.Piece) and event.drafted} for c in choices]
+            return b"".join(
+                sse({**head, "choices": [c], **(extra if c is choices[-1] else {})}) for c in choices
+            )
 
         async def translate(events: AsyncIterator[ev.Event]) -> AsyncGenerator[bytes, None]:
             running = list(range(self._request.choices))
@@ -112,18 +117,19 @@ class Frame:
             try:
                 async for event in events:
                     if isinstance(event, ev.Done):
-                        yield chunk(last.choice, last, timings=event.timings)
+                        yield chunks(last.choice, last, timings=event.timings)
                         if options.include_usage:
                             totals = {"usage": _usage(event.usage), "timings": event.timings}
                             yield sse({**head, "choices": [], **totals})
                     elif isinstance(event, ev.Waiting | ev.Begun):
-                        yield chunk(running[0], ev.Waiting())
+                        yield chunks(running[0], ev.Waiting())
                     elif isinstance(event, ev.Ended) and len(running) == 1:
                         last = event
                     else:
                         if isinstance(event, ev.Ended):
                             running.remove(event.choice)
-                        yield chunk(event.choice, event)
+                        if data := chunks(event.choice, event):
+                            yield data
             except ApiError as error:
                 yield sse(openai_error(error))
             yield b"data: [DONE]\n\n"

@@ -51,16 +51,16 @@ class _Writer:
         text = self._echoes.pop(index, "") + choice.text
         return {"text": text, "logprobs": logprobs, "finish_reason": choice.reason}
 
-    def chunk(self, index: int, event: ChoiceEvent) -> Json:
+    def chunks(self, index: int, event: ChoiceEvent) -> list[Json]:
         text = self._echoes.pop(index, "")
         match event:
             case ev.Text():
-                return {"text": text + event.text}
+                return [{"text": text + event.text}]
             case ev.Scored():
-                return {"text": text, "logprobs": self._logprobs(index, event.tokens)}
+                return [{"text": text, "logprobs": self._logprobs(index, event.tokens)}]
             case ev.Ended():
-                return {"text": text, "finish_reason": event.reason}
-        return {"text": text}
+                return [{"text": text, "finish_reason": event.reason}]
+        return [{"text": text}]
 
     def _logprobs(self, index: int, scores: list[ev.TokenScore]) -> Json:
         offsets = []
@@ -87,5 +87,5 @@ async def create_completion(http: Request, body: CompletionBody) -> Response:
         ]
     frame, writer = Frame(http, request, "cmpl"), _Writer(request, echoes)
     if body.stream:
-        return await frame.stream("text_completion", body.stream_options, writer.chunk)
+        return await frame.stream("text_completion", body.stream_options, writer.chunks)
     return await frame.whole("text_completion", writer.whole)

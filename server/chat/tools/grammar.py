@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 # Between two JSON tokens: a space, or one line break and its indent. A weak model would pad for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}", "lenient": True, "coerce_one_of": True}
 _ANY = "/(?s:.*)/"
+_CACHED_CHARS = 2**17
 _MASK_BITS = 64  # of llguidance's rule parameter
 
 
@@ -51,15 +52,19 @@ def _without(text: str) -> str:
     return f"~({_ANY} {_quote(text)} {_ANY})"
 
 
-@lru_cache(maxsize=512)
 def _compile(grammar: str) -> str:
     """What is wrong with a grammar, if anything. Clients send the same schemas with every request."""
+    return _checked(grammar) if len(grammar) < _CACHED_CHARS else _checked.__wrapped__(grammar)
+
+
+@lru_cache(maxsize=512)
+def _checked(grammar: str) -> str:
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
         return re.sub(r"^at \d+\(\d+\): |\n\s+\d+ \|(?s:.*)", "", messages[0])[:400]
     for message in messages:
         if not message.startswith("no tokenizer"):  # token ids are checked in the worker
-            _warn_once(message)
+            _warn_once(message[:200])
     return ""
 
 

@@ -11,7 +11,7 @@ from paceline.server.chat.request import Schema
 # The formats that llguidance enforces.
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _KINDS = {"string", "integer", "number", "boolean", "null", "array", "object"}
-_MAX_STEPS = 512  # references can be circular, and unions multiply
+_MAX_STEPS = 4096  # references can be circular, and unions multiply
 ROOT = "paceline-root"  # under $defs: the whole schema, for references from a part of it
 
 
