@@ -174,9 +174,6 @@ class Decoder:
             tally[:] = tally[0] + right[kind], tally[1] + 1
             if tally[1] >= _DRAFTS_TO_JUDGE and tally[0] < 0.05 * tally[1]:
                 del self._openings[kind]
-                self._emit(
-                    Notice(
-                        f"the drafter {self._drafters[kind].name} was right in {tally[0]} of {tally[1]} drafts "
-                        f"for {self._engine.spec.model_id}; check that it was made for this model and version"
-                    )
-                )
+                name, model = self._drafters[kind].name, self._engine.spec.model_id
+                doubt = f"the drafter {name} was right in {tally[0]} of {tally[1]} drafts for {model}"
+                self._emit(Notice(f"{doubt}; check that it was made for this model and version"))

@@ -10,10 +10,8 @@ from paceline.engines.target.stock import StockBackend
 
 def choose_backend(*, kernels: bool, threads: int | None, warn: Callable[[str], None]) -> Backend:
     if kernels and mx.default_device() == mx.cpu:
-        try:
-            from paceline.engines.cpu import KernelsUnavailable, load_backend
-        except ImportError:  # TEMP
-            return StockBackend()
+        from paceline.engines.cpu import KernelsUnavailable, load_backend
+
         try:
             return load_backend(threads)
         except KernelsUnavailable as error:

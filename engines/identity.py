@@ -1,9 +1,8 @@
 """Telling whether state computed earlier came from the same weights."""
 
 import hashlib
+from importlib.metadata import version
 from pathlib import Path
-
-import mlx.core as mx
 
 import paceline
 
@@ -15,7 +14,7 @@ def checkpoint_identity(path: Path, *settings: object) -> str:
 
     Hashing 20 GB would take longer than loading it, so a file counts by its size, time and two ends.
     """
-    digest = hashlib.blake2b(repr((settings, paceline.__version__, mx.__version__)).encode(), digest_size=12)
+    digest = hashlib.blake2b(repr((settings, paceline.__version__, version("mlx"))).encode(), digest_size=12)
     files = [*path.glob("*config.json"), *path.glob("*.safetensors")] if path.is_dir() else [path]
     for file in sorted(files):
         status = file.stat()

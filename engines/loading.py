@@ -37,9 +37,7 @@ def _policy(spec: EngineSpec, drafters: list[Drafter], warn: Say) -> Policy:
         warn(f"draft_tokens={width} is cut to draft_max_tokens={spec.draft_max_tokens}")
         width = spec.draft_max_tokens
     while len(drafters) > bool(width):
-        warn(
-            f"the drafter {drafters.pop().name} is not used at a fixed width of {width}: only the governor chooses"
-        )
+        warn(f"the drafter {drafters.pop().name} is not used at a fixed width of {width}")
     if not drafters:
         return FixedWidth(width, None, 0, blind=True)
     if width > drafters[0].depth:

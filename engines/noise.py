@@ -3,6 +3,8 @@
 So the text for a seed does not depend on the drafter, the width, the batch or a restart.
 """
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 
 _MASK64 = 2**64 - 1
@@ -29,9 +31,10 @@ def _mix32(bits: mx.array) -> mx.array:
     return bits ^ (bits >> 16)
 
 
-def gumbel(keys: mx.array, tokens: mx.array) -> mx.array:
-    """Gumbel noise for uint64 keys [R, 1] and token ids [R or 1, N]."""
-    low, high = keys.astype(mx.uint32), (keys >> 32).astype(mx.uint32)
+def gumbel(keys: Sequence[int], tokens: mx.array) -> mx.array:
+    """Gumbel noise for R keys and token ids [R or 1, N]."""
+    low = mx.array([[key & 0xFFFFFFFF] for key in keys], mx.uint32)
+    high = mx.array([[key >> 32] for key in keys], mx.uint32)
     bits = _mix32(_mix32(tokens.astype(mx.uint32) ^ low) + high)
     uniform = ((bits >> 9).astype(mx.float32) + 0.5) * 2.0**-23  # 23 bits, so never rounded to 0 or 1
     return -mx.log(-mx.log(uniform))

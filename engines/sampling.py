@@ -86,5 +86,5 @@ class Sampler:
     def pick(self, logits: mx.array, offset: int = 0, mask: Mask | None = None) -> mx.array:
         """Tokens for adjusted logits whose first row is `offset` positions past the committed ones."""
         if mask is not None:
-            logits = mx.where(mx.array(mask), logits, -mx.inf)
+            logits = mx.where(mx.array(mask), logits, -mx.inf)  # type: ignore[arg-type]
         return self._backend.sample(logits, self.settings, self.keys(offset, logits.shape[0]))

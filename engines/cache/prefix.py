@@ -59,7 +59,7 @@ class _Link(NamedTuple):
 
 
 class _Spare(NamedTuple):
-    """A finished request's context. Taking it over spares copying the blocks and the drafters' catching up."""
+    """A finished request's context. Taking it over saves copying blocks and the drafters' catching up."""
 
     keys: Keys
     context: Context
@@ -113,7 +113,7 @@ class PrefixCache:
         return links[-1].end if links else 0
 
     def restore(self, keys: Keys) -> tuple[Context, int]:
-        """A context for the longest prefix that leaves a token to compute; and how many tokens match at all."""
+        """A context for the longest prefix that leaves a token to compute; and how many tokens match."""
         links = self._walk(keys[:-1], disk=True)
         length = shared = links[-1].end if links else 0
         recurrent, used = [], {}
@@ -159,7 +159,8 @@ class PrefixCache:
         end = max(snapshots, default=0) if self._target.fixed_bytes else len(keys)
         links = self._walk(keys[:end], disk=False)
         blocks = {link.name: link.entry for link in links}
-        start, digests, fresh = links[-1].end if links else 0, _Digests(keys), {}
+        found = start = links[-1].end if links else 0
+        digests, fresh, written = _Digests(keys), {}, 0
         room = self._budget - sum(entry.nbytes for entry in blocks.values()) - self._target.fixed_bytes
         while start < end and (room > 0 or self.disk):
             stop = min(end, (start // _BLOCK + 1) * _BLOCK)
@@ -170,15 +171,16 @@ class PrefixCache:
             if (room := room - entry.nbytes) >= 0:
                 fresh[name] = entry
             start = stop
-        states = {}
+        states: dict[str, Entry] = {}
         for length, name in _snapshot_names(keys, snapshots).items():
             states[name] = entry = Entry(keys[:0].copy(), {TARGET: snapshots[length]})
             if self.disk:
-                stored = (
-                    at for at, one in self._snapshots(keys[:length], disk=True) if one in self.disk.names
-                )
-                if length - next(stored, 0) >= _WORTH_WRITING:
+                # One past the blocks that were found has not been read, and may be damaged as they were.
+                known = self._snapshots(keys[: min(length, found)], disk=True)
+                written = max(written, next((at for at, one in known if one in self.disk.names), 0))
+                if length - written >= _WORTH_WRITING:
                     self.disk.write(name, entry)
+                    written = length
         if keep and len(keys) >= _BLOCK:
             self._spares = [*self._spares[1 - _SPARES :], _Spare(keys, context)]
         self._hold(dict(reversed((blocks | fresh | states).items())))

@@ -7,10 +7,9 @@ from typing import Any, cast
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_flatten
 
 from paceline.engines.backend import Module
-from paceline.engines.target.base import LoadError
+from paceline.engines.target.base import LoadError, tensors
 
 Weights = dict[str, mx.array]
 
@@ -66,7 +65,7 @@ def fill(module: Module, weights: Weights, config: dict[str, Any]) -> None:
         return {"group_size": width // scales.shape[-1], "bits": 32 * packed.shape[-1] // width, "mode": mode}
 
     nn.quantize(module, class_predicate=stored_as)
-    shapes = {name: array.shape for name, array in tree_flatten(module.parameters())}
+    shapes = {name: array.shape for name, array in tensors(module.parameters()).items()}
     if unknown := weights.keys() - shapes.keys():
         raise LoadError(f"it has unknown tensors: {_some(unknown)}")
     if missing := shapes.keys() - weights.keys():

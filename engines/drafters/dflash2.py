@@ -47,7 +47,7 @@ class Selector:
         links = self._project(hidden).astype(mx.float32)[:, None] * self._after[candidates]
         noise = mx.zeros_like(own)
         if temperature := sampler.settings.temperature:
-            noise = temperature * gumbel(mx.array(sampler.keys(0, len(own)), mx.uint64)[:, None], candidates)
+            noise = temperature * gumbel(sampler.keys(0, len(own)), candidates)
         previous, path, confidence = mx.array(anchor), [], []
         for position in range(len(own)):
             scores = own[position] + (links[position] * self._before[previous]).sum(axis=1)

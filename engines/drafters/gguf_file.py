@@ -25,10 +25,8 @@ _KEYS = {
     "rope.freq_base": "rope_theta",
     "embedding_scale": "input_embedding_scale",
     "logit_scale": "output_multiplier",
-} | {
-    name: name
-    for name in ("block_size", "final_logit_softcapping", "conv_kernel_size", "conv_group_size")
-    + ("selector_rank", "selector_top_k")
+    **{name: name for name in ("block_size", "final_logit_softcapping", "selector_rank", "selector_top_k")},
+    **{name: name for name in ("conv_kernel_size", "conv_group_size")},
 }
 _TENSORS = {
     "fc": "fc.weight",

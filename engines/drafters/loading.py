@@ -86,9 +86,7 @@ def _build(
     checkpoint.weights.clear()  # so that a backend which repacks them frees them
     bits = spec.draft_quantize or checkpoint.bits
     if bits and not quantize(module, bits, target.backend) and spec.draft_quantize:
-        warn(
-            f"draft_quantize={bits} has no effect on {name}: none of its layers can be quantised"
-        )
+        warn(f"draft_quantize={bits} has no effect on {name}: none of its layers can be quantised")
     identity = checkpoint_identity(checkpoint.path, bits)
     if config is None:
         return Mtp(name, identity, module, ends, target.backend)

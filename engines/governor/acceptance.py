@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 from paceline.engines.governor.policy import GRAMMAR, LOOKUP, Draft
 
-_KEPT = 0.96  # of the evidence, at each new draft
+_KEPT = 0.99  # of the evidence, at each new draft
+# A long memory is steady but slow, so a run of surprises all in one direction clears most of it (CUSUM).
+_TOLERATED, _ALARM, _KEPT_AT_ALARM = 0.5, 5.0, 3.0  # standard deviations twice; drafts
 _CONFIDENCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
 _MATCHES = (2, 3, 4, 6, 8, 12, 20, 32, 64)
 _MATCH_PRIORS = (0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.96, 0.98)
@@ -42,17 +44,21 @@ def _signal(draft: Draft, position: int) -> tuple[int, int, float]:
 class Acceptance:
     def __init__(self) -> None:
         # Each rate is conditional on all the tokens before being right.
-        self._by_position = [_Rate(0.8, 1.0)]  # hopeful, so that a new drafter is tried
+        self._by_position = [_Rate(1.6, 2.0)]  # hopeful, so that a new drafter is tried
+        self._drafts = 0.0  # in the evidence
+        self._better = self._worse = 0.0  # than expected, lately
         self._by_level: dict[int, _Rate] = defaultdict(_Rate)
         self._by_both: dict[tuple[int, int], _Rate] = defaultdict(_Rate)
 
     def expected(self, depth: int) -> list[float]:
         """Before drafting: the chance that a draft is right up to each position."""
-        chances, alive = [], 1.0
-        rate = self._by_position[0].towards(0, 0)
+        first = self._by_position[0]
+        rate = first.towards(0, 0)
+        # The benefit of the doubt, since a parked drafter is slow to clear its name.
+        chances, alive = [], 1 + 0.5 * ((1 - rate) / (rate * first.trials + 1)) ** 0.5
         for position in range(depth):
             if 0 < position < len(self._by_position):
-                rate = self._by_position[position].towards(rate, 3)
+                rate = self._by_position[position].towards(rate, 8)
             alive *= rate
             chances.append(alive)
         return chances
@@ -71,9 +77,30 @@ class Acceptance:
             chances.append(alive)
         return chances
 
+    def _has_changed(self, draft: Draft, hits: int) -> bool:
+        if draft.source == LOOKUP:  # its match already tells copying from prose
+            return False
+        chances = self.expected(len(draft.tokens))
+        mean = sum(chances)
+        variance = sum((2 * position + 1) * chance for position, chance in enumerate(chances)) - mean**2
+        surprise = min(max((hits - mean) / (variance + 0.1) ** 0.5, -2.5), 2.5)
+        self._better = max(0.0, self._better + surprise - _TOLERATED)
+        self._worse = max(0.0, self._worse - surprise - _TOLERATED)
+        return max(self._better, self._worse) > _ALARM
+
+    def _forget(self) -> None:
+        kept = min(1.0, _KEPT_AT_ALARM / self._drafts)
+        for rate in (*self._by_position, *self._by_level.values(), *self._by_both.values()):
+            rate.fade(kept)
+        self._drafts *= kept
+        self._better = self._worse = 0.0
+
     def score(self, draft: Draft, hits: int, *, missed: bool, staleness: float = 1.0) -> None:
         """`staleness` counts this draft as so many in fading the older ones."""
         kept, tried = _KEPT**staleness, hits + missed
+        if (missed or hits == len(draft.tokens)) and self._has_changed(draft, hits):
+            self._forget()
+        self._drafts = self._drafts * kept + 1
         if draft.source != LOOKUP:
             self._by_position += [_Rate() for _ in range(tried - len(self._by_position))]
             for position, rate in enumerate(self._by_position):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from paceline.engines.governor.acceptance import Acceptance
 from paceline.engines.governor.costs import Costs, load_of
-from paceline.engines.governor.policy import GRAMMAR, LOOKUP, Bet, Choice, Pass, Row
+from paceline.engines.governor.policy import GRAMMAR, LOOKUP, Bet, Choice, Draft, Pass, Row
 
 PROBE_SHARE = 0.012  # of the working time, at most, goes to drafters that are not expected to pay
 _MOST_DRAFTED = 127  # tokens in one round of a whole batch
@@ -123,13 +123,13 @@ class Governor:
             tokens += gains[size - 1]
             if (speed := tokens / (drafting[size] + verifying[size * count] + backlog * tokens)) > best:
                 best, width = speed, size
-        depth = width
-        while depth < min(most, 2 * width + 2) and gains[depth] > 2 * best * (
-            drafting[depth + 1] - drafting[depth]
-        ):
-            depth += 1
+        bonus = sum(record.bonus for record in records) / count
+        allowed = drafting[width] + (0.02 + max(bonus - 1, 0) / 2) * (
+            drafting[width] + verifying[width * count]
+        )
+        depth = max(size for size in range(width, min(most, 2 * width + 2) + 1) if drafting[size] <= allowed)
         probe_depth = min(most, 1 + sum(gain > 0.1 * count for gain in gains))
-        speed = best * verifying[0] / count * sum(record.bonus for record in records) / count
+        speed = best * verifying[0] / count * bonus
         return _Outlook(speed, width, depth, probe_depth, drafting[probe_depth])
 
     def caught_up(self, drafter: str, tokens: int) -> None:
@@ -182,7 +182,7 @@ class Governor:
         ]
         longest = sum(max((len(chances) for _, chances in offer), default=0) for offer in offers)
         costs = self._costs.verifying(load, min(longest, _MOST_DRAFTED))
-        best = [
+        best: list[tuple[Draft | None, list[float]]] = [
             max(offer, key=lambda one: _best_cut(one[1], len(rows), costs, self._sunk), default=(None, []))
             for offer in offers
         ]

@@ -37,24 +37,24 @@ class Curve:
         cell = self.cells.setdefault(size, _Cell(value, 0, self.now))
         age, surprise = self.now - cell.at, min(max(value / cell.value, 0.6), 1.5)
         cell.count, cell.at = cell.count + 1, self.now
-        if cell.count <= 2:  # a first run may compile a kernel or fault pages in
-            cell.value = min(cell.value, value)
+        if cell.count == 2 and value < 0.75 * cell.value:  # a first run may compile a kernel
+            cell.value = value
             return 1.0
-        cell.value *= surprise ** max(1 / cell.count, 0.04, min(0.5, age / 400))
-        return surprise if age < 32 else 1.0
+        cell.value *= surprise ** max(1 / cell.count, 0.02, min(0.5, age / 400))
+        return surprise if age < 32 and cell.count > 8 else 1.0
 
     def values(self, most: int, guessed_slope: float) -> list[float]:
         """The estimates for the sizes from 0 to `most`."""
         base = self.cells[0].value if 0 in self.cells else 0.0
-        points, ceiling = [], float("inf")
-        for size in sorted(self.cells, reverse=True):
+        sizes, ceiling, believed = sorted(self.cells.keys() - {0}), float("inf"), {}
+        for size in reversed(sizes):  # a size seldom measured costs no more than a larger one
             cell = self.cells[size]
-            doubt = 1 + (self.now - cell.at) / (300 * min(cell.count, 5) ** 2)
-            ceiling = min(ceiling, base + (cell.value - base) / doubt)
-            if size:
-                points.append((size, max(ceiling, base)))
-        points.append((0, base))
-        points.reverse()
+            ceiling = believed[size] = cell.value if cell.count > 4 else min(ceiling, cell.value)
+        points = [(0, base)]
+        for size in sizes:
+            cell, below = self.cells[size], points[-1][1]
+            doubt = 1 + (self.now - cell.at) / (10 * min(cell.count, 8) ** 3) if below else 1
+            points.append((size, below + max(believed[size] - below, 0) / doubt))
         result = [base]
         for (low, start), (high, end) in pairwise(points):
             if low >= most:

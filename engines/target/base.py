@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from paceline.engines.backend import Backend, RowMap
 
@@ -16,6 +17,12 @@ FINAL = -1  # as a tap: the last layer's output after the final norm
 
 class LoadError(Exception):
     """A checkpoint or a setting is at fault. The message is for the user."""
+
+
+def tensors(tree: object) -> dict[str, mx.array]:
+    """The arrays in nested lists and dictionaries, such as a module's parameters, by dotted name."""
+    leaves: dict[str, object] = dict(tree_flatten(tree))  # type: ignore[arg-type]
+    return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, mx.array)}
 
 
 class State(Protocol):

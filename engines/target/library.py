@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from paceline.engines.backend import Backend, Module
-from paceline.engines.target.base import Ends, Feed, Output
+from paceline.engines.target.base import Ends, Feed, Output, tensors
 from paceline.engines.target.packed import join
 from paceline.engines.target.vision import Vision
 
@@ -43,8 +42,7 @@ class LibraryState:
         self.length += whole[0].shape[2]
 
     def arrays(self) -> list[mx.array]:
-        leaves = tree_flatten([cache.state for cache in self.caches])
-        return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+        return list(tensors([cache.state for cache in self.caches]).values())
 
 
 class LibraryTarget:
@@ -54,7 +52,7 @@ class LibraryTarget:
     def __init__(self, model: Module, make_cache: Callable[[Module], list[Any]], backend: Backend) -> None:
         self.backend = backend
         self._model, self._make_cache = model, make_cache
-        self.weight_bytes = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
+        self.weight_bytes = sum(array.nbytes for array in tensors(model.parameters()).values())
         self._running = backend.adopt(model)
         mx.eval(model.parameters())
 

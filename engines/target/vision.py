@@ -10,11 +10,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
-from mlx.utils import tree_flatten
 from mlx_vlm.utils import load_processor
 from PIL import Image, ImageOps
 
 from paceline.engines.backend import Backend, Module
+from paceline.engines.target.base import tensors
 
 
 class ImageError(Exception):
@@ -34,7 +34,7 @@ class Vision:
         """`model` has lost its language layers, and embeds tokens through the backend."""
         self._model, self._path = model, path
         self.image_token: int = model.config.image_token_index
-        self.weight_bytes = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
+        self.weight_bytes = sum(array.nbytes for array in tensors(model.parameters()).values())
         self._running = backend.adopt(model)
         mx.eval(model.parameters())
         # Qwen finds an image by the token before it.

@@ -1,9 +1,14 @@
 """Drives a real engine and its scheduler inside the test process."""
 
+import io
 import itertools
 from dataclasses import dataclass, field
 
+import mlx.core as mx
+from PIL import Image
+
 from paceline.config.features import Feature
+from paceline.engines.drafters.base import Proposal
 from paceline.engines.loading import load_engine
 from paceline.engines.messages import (
     DrafterSpec,
@@ -16,6 +21,7 @@ from paceline.engines.messages import (
     Tokens,
 )
 from paceline.engines.scheduler import Scheduler
+from tests.support.vocabulary import ID, PLAIN
 
 _names = itertools.count()
 
@@ -102,3 +108,45 @@ class Rig:
         answer = self.submit(one)
         self.finish()
         return answer
+
+
+def picture(colour="red", size=(96, 64)):
+    image = Image.new("RGB", size, colour)
+    image.paste("white", (0, 0, 20, 30))
+    image.save(stream := io.BytesIO(), "PNG")
+    return stream.getvalue()
+
+
+def around_image(before, after):
+    return [*before, ID["<|vision_start|>"], ID["<|image_pad|>"], ID["<|vision_end|>"], *after]
+
+
+class Coached:
+    """A real drafter whose proposals are put right up to each position in turn, since random ones never are."""
+
+    def __init__(self, drafter):
+        self._drafter, self._turns = drafter, itertools.count()
+        self.answers = {}  # by the prompt's first token: its size with images expanded, and the answer
+        self.own = {}  # what the drafter itself proposed, by the sequence's first token and length
+
+    def __getattr__(self, name):
+        return getattr(self._drafter, name)
+
+    def teach(self, one, answer):
+        self.answers[one.prompt[0]] = (answer.started.prompt_tokens, answer.tokens)
+
+    def propose(self, asking, depth):
+        proposals = []
+        for (_, tokens, _), proposal in zip(asking, self._drafter.propose(asking, depth), strict=True):
+            self.own[tokens[0], len(tokens)] = own = proposal.tokens.tolist()
+            size, answer = self.answers[tokens[0]]
+            right, turn = answer[len(tokens) - size :][:depth], next(self._turns) % (depth + 1)
+            draft = [*right[:turn], *((token + 1) % PLAIN for token in right[turn : turn + 1])]
+            proposals.append(Proposal(mx.array(draft + own[len(draft) :], mx.int32), proposal.confidence))
+        return proposals
+
+
+def coach(rig):
+    rig.engine.drafters[0] = Coached(rig.engine.drafters[0])
+    rig.restart()
+    return rig.engine.drafters[0]

@@ -129,8 +129,8 @@ class StockAttention(Block):
         y = mx.concatenate(outputs, axis=2)[0].swapaxes(0, 1)
         if gate is not None:
             y = y * mx.sigmoid(gate)
-        y = parts.o_proj(y.reshape(size, -1))
-        return y if residual is None else residual + y
+        result: mx.array = parts.o_proj(y.reshape(size, -1))
+        return result if residual is None else residual + result
 
     def _attend(self, queries: mx.array, cache: KeyValues) -> mx.array:
         assert isinstance(cache, StockKeyValues)

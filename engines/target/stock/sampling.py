@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import mlx.core as mx
-import numpy as np
 
 from paceline.engines.messages import Sampling
 from paceline.engines.noise import gumbel
@@ -35,5 +34,5 @@ def sample(logits: mx.array, sampling: Sampling, keys: Sequence[int]) -> mx.arra
         ordered = -mx.sort(-candidates, axis=-1)
         ahead = mx.cumsum(mx.softmax(ordered, axis=-1), axis=-1, inclusive=False)
         floor = mx.maximum(floor, mx.where(ahead < sampling.top_p, ordered, 0.0).min(axis=-1, keepdims=True))
-    noise = gumbel(mx.array(np.array(keys, np.uint64))[:, None], mx.arange(vocabulary)[None])
+    noise = gumbel(keys, mx.arange(vocabulary)[None])
     return mx.argmax(mx.where(scores >= floor, scores + noise, -math.inf), axis=-1).astype(mx.int32)
