@@ -30,7 +30,8 @@ class Spread:
         return cls(median, low, high)
 
     def as_ratio(self) -> str:
-        return f"{self.median:.2f}x ({self.low:.2f}-{self.high:.2f})"
+        ends = f" ({self.low:.2f}-{self.high:.2f})" if self.low < self.high else ""
+        return f"{self.median:.2f}x{ends}"
 
 
 def figure(value: float) -> str:

@@ -75,7 +75,7 @@ def test_the_whole_comparison_runs_on_real_servers(paceline, tiny):
     assert figures(document, "tokens verified in it")["plain step"]["values"] == [1]
     assert all(same == total > 0 for same, total in document["same_text"]["no drafting"].values())
     assert not any(reply["cached_tokens"] for reply in document["replies"] if reply["work"] != "cache")
-    assert not document["notes"]
+    assert not [note for note in document["notes"] if "verify" not in note]  # a random model repeats nothing
 
 
 def test_swapping_keeps_one_server_running(tiny, monkeypatch, tmp_path):

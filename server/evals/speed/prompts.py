@@ -94,7 +94,7 @@ FUNCTIONS = (
     "def group_{n}s({n}s):\n    seen = dict()\n    for x in {n}s:\n        seen[x.{g}] = x\n    return seen",
 )
 TOKENS_PER_FUNCTION = 36  # this and the next are rough: reports use the server's own counts
-TOKENS_PER_NOTE = 14
+TOKENS_PER_NOTE = 16
 
 
 class Prompts:
@@ -142,7 +142,7 @@ class Prompts:
 
     def loop(self) -> Body:
         """Text that a model goes on repeating, so that lookup has a full draft in every round."""
-        return {"prompt": self._mark() + f" {self._note()}" * 6}
+        return {"prompt": self._mark() + f" {self._note()}" * 8 + " The"}
 
     def unseen(self, body: Body) -> Body:
         """A user's request with a fresh start. Some templates put the tools first, some the messages."""

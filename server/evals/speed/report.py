@@ -94,7 +94,7 @@ def table(found: Measurements) -> Table:
             line.measure if line.measure != previous else "",
             line.server,
             f"{figure(spread.median)} {line.unit}".strip(),
-            f"{figure(spread.low)}-{figure(spread.high)}",
+            f"{figure(spread.low)}-{figure(spread.high)}" if len(line.values) > 1 else "",
         ]
         if line.advantage and (line.unit or not verify):
             cells.append(line.advantage.as_ratio())

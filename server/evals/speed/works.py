@@ -159,7 +159,11 @@ async def verify(trial: Trial) -> None:
     reply = await trial.generate(trial.prompts.loop(), max_tokens=12 * VERIFY_WIDTH + 1, ignore_eos=True)
     rounds = _rounds(reply)
     trial.record("one round", "ms", 1000 * (reply.time_s - reply.first_token_s), rounds)
-    trial.record("tokens verified in it", "", rounds + reply.timings.get("draft_n", 0), rounds)
+    trial.record("tokens verified in it", "", rounds + (drafted := reply.timings["draft_n"]), rounds)
+    if 0 < drafted < (VERIFY_WIDTH - 1.5) * rounds:
+        trial.notes.append(
+            "the model left the repeated text, so rounds were narrower and the cost is too low"
+        )
 
 
 WORKS: dict[str, Callable[[Trial], Awaitable[None]]] = {
