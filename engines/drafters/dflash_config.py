@@ -15,6 +15,13 @@ _OTHER_DIALECTS = {
     "use_swa": "vLLM's sliding-window DFlash",
     "swa_window_size": "vLLM's sliding-window DFlash",
 }
+_USUAL = {
+    "attention_bias": False,
+    "attention_value_scale": 1,
+    "hidden_act": "silu",
+    "partial_rotary_factor": 1,
+    "rope_is_neox_style": True,
+}
 
 
 def refuse_other_dialects(config: dict[str, Any]) -> None:
@@ -72,14 +79,15 @@ class DFlashConfig:
             raise LoadError(
                 f"its layer_types must name full or sliding attention for {layers} layers: {kinds}"
             )
-        if given.get("attention_bias") or given.get("hidden_act", "silu") != "silu":
-            raise LoadError("only layers with SiLU and without attention_bias are supported")
+        rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
+        for key, usual in _USUAL.items():
+            if (value := rope.get(key, given.get(key, usual))) != usual:
+                raise LoadError(f"it sets {key} to {value}, and only {usual} is supported")
         if (block_size := int(given.get("block_size", 16))) < 2:
             raise LoadError(f"its block_size of {block_size} leaves no room for a draft")
         spread = (
             [round(1 + i * (target_layers - 4) / (layers - 1)) for i in range(layers)] if layers > 1 else None
         )
-        rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
         second = "DFlash2DraftModel" in given.get("architectures", ())
         return cls(
             hidden_size=given["hidden_size"],

@@ -22,6 +22,8 @@ _KEYS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.sliding_window": "sliding_window",
     "attention.causal": "is_causal",
+    "attention.value_scale": "attention_value_scale",
+    "hidden_activation": "hidden_act",
     "rope.freq_base": "rope_theta",
     "embedding_scale": "input_embedding_scale",
     "logit_scale": "output_multiplier",
@@ -72,6 +74,10 @@ def _config(reader: GGUFReader) -> dict[str, Any]:
     config["architectures"] = ["DFlash2DraftModel" if config["selector_rank"] else "DFlashDraftModel"]
     config["target_layer_ids"] = [layer - 1 for layer in layers]
     config["mask_token_id"] = value("tokenizer.ggml.mask_token_id")
+    if any(tensor.name.startswith("markov_") for tensor in reader.tensors):
+        raise LoadError("it is in the DSpark dialect, which is not supported")
+    if (turned := value("dflash.rope.dimension_count")) and config["head_dim"]:
+        config["partial_rotary_factor"] = turned / config["head_dim"]
     if config["sliding_window"]:
         pattern = value("dflash.attention.sliding_window_pattern") or [True] * config["num_hidden_layers"]
         config["layer_types"] = ["sliding_attention" if sliding else "full_attention" for sliding in pattern]
