@@ -1,6 +1,8 @@
 """`paceline serve`."""
 
 import logging
+import os
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -94,6 +96,9 @@ def serve(
     if settings.log_level == "debug":
         logging.getLogger("uvicorn").setLevel(logging.INFO)
 
+    # Until it serves there is nothing to drain, and a normal exit would wait for downloads to finish.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: os._exit(128 + received))
     listener = listen(settings.host, settings.port)
     print(f"Listening on {url_of(listener)}", flush=True)
     bound = listener.getsockname()[0]
@@ -104,7 +109,7 @@ def serve(
         if found := hub.find(location):
             return found
         with answering_503(listener):
-            return hub.download(location)
+            return hub.complete(location)
 
     pool = Pool(settings, fetch)
     try:

@@ -71,10 +71,7 @@ class Flights:
 
     def add(self, flight: Flight) -> None:
         self._all[flight] = None
-        try:
-            self._dispatch()
-        except OverflowError:  # MessagePack's integers have 64 bits
-            self.fail(flight, ApiError(400, "A number in the request is too large", code="invalid_value"))
+        self._dispatch()
 
     def remove(self, flight: Flight) -> None:
         if flight in self._all:
@@ -150,7 +147,11 @@ class Flights:
             if flight.ticket is None:
                 # A new id each time, so that late events of a withdrawn run are not taken for this one's.
                 ticket = f"{flight.request.id}/{next(self._tickets)}"
-                self._send(Submit(replace(flight.request, id=ticket, generated=list(flight.generated))))
+                try:
+                    self._send(Submit(replace(flight.request, id=ticket, generated=list(flight.generated))))
+                except OverflowError:  # MessagePack's integers have 64 bits
+                    self.fail(flight, ApiError(400, "A number in the request is too large"))
+                    return  # `fail` has dispatched the rest
                 flight.ticket, self._submitted[ticket] = ticket, flight
 
     def _withdraw(self, flight: Flight) -> None:

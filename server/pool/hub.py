@@ -32,18 +32,26 @@ def find(location: str) -> Path | None:
         if not os.path.exists(path):
             raise ConfigError(f"{location} is neither a folder that exists nor a Hub id such as owner/name")
         return path
-    from huggingface_hub import snapshot_download  # slow to import
+    return _cached(location, partial=False)
+
+
+def _cached(hub_id: str, *, partial: bool) -> Path | None:
+    """`partial` takes a snapshot that lacks some file, as another program's download may."""
+    from huggingface_hub import errors, snapshot_download  # slow to import
 
     try:
-        path = Path(
-            snapshot_download(
-                location, allow_patterns=_WANTED, ignore_patterns=_UNWANTED, local_files_only=True
+        try:
+            folder = snapshot_download(
+                hub_id, allow_patterns=_WANTED, ignore_patterns=_UNWANTED, local_files_only=True
             )
-        )
-        whole = read_checkpoint(path).kind != "model" or any(path.glob("tokenizer*"))
+        except errors.IncompleteSnapshotError as error:
+            if not partial:
+                return None
+            folder = error.snapshot_path
+        path = Path(folder)
+        return path if read_checkpoint(path).kind != "model" or any(path.glob("tokenizer*")) else None
     except (OSError, ValueError, CheckpointError):
         return None
-    return path if whole else None
 
 
 def download(hub_id: str) -> Path:
@@ -62,6 +70,17 @@ def download(hub_id: str) -> Path:
     raise ConfigError(f"Cannot download {hub_id}: {reason}")
 
 
+def complete(hub_id: str) -> Path:
+    """Downloads; failing that, makes do with a cached copy that has its config, weights and tokenizer."""
+    try:
+        return download(hub_id)
+    except ConfigError as error:
+        if (path := _cached(hub_id, partial=True)) is None:
+            raise
+        log.warning("%s. Using the files that are in the cache", error)
+        return path
+
+
 def fetch(location: str) -> Path:
     """The files of a folder or a Hub id, downloaded if need be. Raises ConfigError."""
-    return find(location) or download(location)
+    return find(location) or complete(location)

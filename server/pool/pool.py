@@ -129,7 +129,7 @@ class Pool:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
             for slot in self._slots.values():
-                idle = slot.supervisor.state == "ready" and not slot.leases and not slot.pinned
+                idle = slot.supervisor.state in ("ready", "backoff") and not slot.leases and not slot.pinned
                 if idle and 0 < slot.idle_unload_s <= now - slot.used:
                     log.info("Unloading %s: idle for %g s", slot.id, slot.idle_unload_s)
                     slot.supervisor.stop()

@@ -69,10 +69,10 @@ class WorkerProcess:
         asyncio.get_running_loop().add_reader(self._output, self._read_output)
         self._streams = await asyncio.open_unix_connection(sock=self._socket)
 
-    def send(self, message: Command | bytes) -> None:
+    def send(self, message: Command) -> None:
         """Never waits, and never fails: a dead worker shows in `receive`."""
         if self._streams and not self._streams[1].is_closing():
-            self._streams[1].write(message if isinstance(message, bytes) else frame(message))
+            self._streams[1].write(frame(message))
 
     async def receive(self) -> list[Event] | None:
         """None once the worker has gone. Raises msgspec.DecodeError if it talks nonsense."""
@@ -138,7 +138,7 @@ class Spare:
 
     @property
     def pid(self) -> int | None:
-        return self._worker.pid if self._worker else None
+        return self._worker.pid if self._worker and self._worker.alive else None
 
     def fill(self) -> None:
         if self._worker is None:

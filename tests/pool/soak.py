@@ -135,7 +135,7 @@ def soak(options):
                 )
                 restarts = sum(status["restarts"] for status in run.statuses())
                 print(
-                    f"  {time.monotonic() - began:.0f} s; {dict(run.sent)}; {restarts} restarts; {dict(stages)}"
+                    f"  {time.monotonic() - began:.0f} s; {restarts} restarts", dict(run.sent), dict(stages)
                 )
                 runs.append(
                     {i: result for i, result in run.results.items() if not isinstance(result, Exception)}
