@@ -43,6 +43,15 @@ class Device:
     def quantize(self, weight: mx.array, group_size: int, bits: int, /) -> list[mx.array]: ...
     def matmul(self, a: mx.array, b: mx.array, exact: bool, /) -> mx.array:
         """The leading axes must be equal."""
+    def masked_softmax(self, x: mx.array, mask: mx.array, scale: float, /) -> mx.array:
+        """The rows of x take the rows of the boolean mask in turn, again and again."""
+    def softmax_gradient(self, shares: mx.array, change: mx.array, scale: float, /) -> mx.array: ...
+    def swiglu_gradient(self, gate: mx.array, x: mx.array, change: mx.array, /) -> list[mx.array]: ...
+    def norm_gradient(self, x: mx.array, weight: mx.array, change: mx.array, eps: float, /) -> list[mx.array]:
+        """Of an RMS norm: by x, and each row's term of that by the weight."""
+    def squares(self, x: mx.array, /) -> mx.array: ...
+    def adam(self, before: Sequence[mx.array], gain: mx.array, /, *step: float) -> list[mx.array]:
+        """native/learning.h gives the arrays, and the five numbers of a step."""
 
 class Matrix:
     nbytes: int

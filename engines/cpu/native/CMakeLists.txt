@@ -30,8 +30,9 @@ include("${nanobind_FOLDER}/cmake/nanobind-config.cmake")
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
 add_library(core OBJECT attention.cpp cache.cpp delta.cpp device.cpp feed_forward.cpp gemm.cpp matrix.cpp pool.cpp
-                        projection.cpp sampling.cpp)
-nanobind_add_module(_native NB_STATIC NB_DOMAIN mlx binding/blocks.cpp binding/graph.cpp binding/operations.cpp)
+                        learning.cpp projection.cpp sampling.cpp)
+nanobind_add_module(_native NB_STATIC NB_DOMAIN mlx binding/blocks.cpp binding/graph.cpp binding/operations.cpp
+                    binding/training.cpp)
 # One unit each, because parsing the headers is most of the build.
 set_target_properties(core _native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_native SYSTEM PRIVATE "${mlx_FOLDER}/include")

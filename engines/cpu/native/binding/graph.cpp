@@ -121,4 +121,5 @@ NB_MODULE(_native, module) {
       .def_prop_ro("threads", [](const DeviceHandle& self) { return self.owned->pool.threads(); });
   bind_blocks(module);
   bind_operations(device);
+  bind_training(device);
 }

@@ -66,5 +66,6 @@ Storage storage_of(mx::Dtype dtype);
 
 void bind_blocks(nb::module_& module);
 void bind_operations(nb::class_<DeviceHandle>& device);
+void bind_training(nb::class_<DeviceHandle>& device);
 
 }  // namespace paceline
