@@ -14,6 +14,8 @@ Kind = Literal["model", "dflash", "mtp"]
 _MAX_HEADER_BYTES = 100 * 2**20  # the safetensors format's own limit
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 8192
+_ENCODERS = ("bert", "xlm-roberta", "modernbert")
+_EMBEDDING_CONTEXT = 8192  # an encoder's masks grow with the square of the length
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 _THINKING = re.compile(rb"enable_thinking|add_generation_prompt.{0,120}<think>", re.DOTALL)
 
@@ -40,6 +42,7 @@ class Checkpoint:
     tensors: tuple[Tensor, ...]
     thinks: bool  # its chat template has a switch for thinking, or opens the answer with it
     created: int
+    embeds: int = 0  # for an embedding model, the most tokens of an input; 0 for any other
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -53,7 +56,7 @@ class Checkpoint:
 
     @property
     def context(self) -> int:
-        return self.number(*_CONTEXT_KEYS) or _UNSTATED_CONTEXT
+        return self.embeds or self.number(*_CONTEXT_KEYS) or _UNSTATED_CONTEXT
 
     @property
     def has_mtp(self) -> bool:
@@ -78,7 +81,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         kind = _kind(config, tensors)
         templates = (path / name for name in _TEMPLATE_FILES)
         thinks = any(file.is_file() and _THINKING.search(file.read_bytes()) for file in templates)
-        return Checkpoint(path, kind, config, tensors, thinks, int((path / "config.json").stat().st_mtime))
+        created, embeds = int((path / "config.json").stat().st_mtime), _embedding_context(path, config)
+        return Checkpoint(path, kind, config, tensors, thinks and not embeds, created, embeds)
     except OSError as error:
         raise CheckpointError(f"{error.filename or path}: {error.strerror}") from None
 
@@ -91,6 +95,19 @@ def _read_object(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CheckpointError(f"{file} does not hold a JSON object")
     return value
+
+
+def _embedding_context(path: Path, config: dict[str, Any]) -> int:
+    """sentence-transformers' files mark an embedding model, and may allow less than its positions do."""
+    marked = (path / "modules.json").is_file() or (path / "1_Pooling").is_dir()
+    if not marked and config.get("model_type") not in _ENCODERS:
+        return 0
+    limits = [config.get("max_position_embeddings"), _EMBEDDING_CONTEXT]
+    for name, key in (("sentence_bert", "max_seq_length"), ("tokenizer", "model_max_length")):
+        if (file := path / f"{name}_config.json").is_file() and (stated := _read_object(file).get(key)):
+            limits.append(stated)
+            break
+    return min(limit for limit in limits if isinstance(limit, int) and limit > 0)
 
 
 def _kind(config: dict[str, Any], tensors: tuple[Tensor, ...]) -> Kind:

@@ -48,10 +48,11 @@ def footprint(model: Checkpoint, drafters: Sequence[Checkpoint], options: ModelO
     values = model.number("linear_num_value_heads") * model.number("linear_value_head_dim")
     window = (2 * keys + values) * model.number("linear_conv_kernel_dim") * wide
     state = recurrent * (values * model.number("linear_key_head_dim") * 4 + window)  # float32
+    whole = min(model.embeds, options.max_context or model.embeds)  # an encoder's pass: a whole input, masked
     return Footprint(
         weights=_weights(model, options.quantize),
         drafters=sum(_weights(drafter, options.draft_quantize) for drafter in drafters),
-        process=_INTERPRETER_BYTES + _CHUNK_TOKENS * _ACTIVATIONS * hidden * 4,
+        process=_INTERPRETER_BYTES + max(_CHUNK_TOKENS, whole) * _ACTIVATIONS * hidden * 4 + 8 * whole**2,
         token=max(1, round(token * _GROWTH)),
         state=2 * state,  # a drafted round keeps the state before it, to roll back
     )

@@ -152,6 +152,7 @@ class Settings(ModelOptions):
     allowed_hosts: Many[Name] = ()
     allow_remote_images: bool = False
     allow_code_execution: bool = False  # for benchmark jobs queued through the admin API
+    response_store_bytes: Bytes = 2**27  # in memory, for `previous_response_id`
     keepalive_s: PositiveFloat = 10
     drain_s: NonNegativeFloat = 30
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -8,6 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from paceline.config.features import Feature
+from paceline.engines.backend import Backend
 from paceline.engines.cache import DiskCache, PrefixCache
 from paceline.engines.device import choose_backend
 from paceline.engines.drafters.base import Drafter
@@ -77,14 +78,16 @@ def _warm_up(engine: Engine) -> None:
             raise LoadError(failure.message)
 
 
+def open_backend(spec: EngineSpec, warn: Say) -> Backend:
+    mx.set_cache_limit(_FREED_BYTES)
+    return choose_backend(kernels=Feature.CPU_KERNELS not in spec.disabled, threads=spec.threads, warn=warn)
+
+
 def load_engine(spec: EngineSpec, progress: Say, notify: Say) -> tuple[Engine, Ready]:
     """`notify` takes warnings that arise later, from any thread."""
     fallbacks: list[str] = []
     warn = fallbacks.append
-    mx.set_cache_limit(_FREED_BYTES)
-    backend = choose_backend(
-        kernels=Feature.CPU_KERNELS not in spec.disabled, threads=spec.threads, warn=warn
-    )
+    backend = open_backend(spec, warn)
     target = load_target(
         Path(spec.path), backend, bits=spec.quantize, kv_bits=spec.kv_bits, progress=progress, warn=warn
     )

@@ -34,6 +34,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     path: str
     max_context: int
     max_parallel: int = 8
+    embeds: bool = False  # an embedding model: it takes `Request.inputs`, and sends only `Finished`
     quantize: Literal[4, 8] | None = None
     kv_bits: Literal[4, 8] | None = None
     drafters: tuple[DrafterSpec, ...] = ()  # an MTP head inside the model is found without being named
@@ -92,6 +93,8 @@ class Request(Struct, frozen=True, kw_only=True):
     priority: int = 0  # higher goes first
     has_tools: bool = False  # the governor learns acceptance for each kind of request
     reuse: bool = True  # False: neither read nor feed the prefix cache and the store of earlier outputs
+    inputs: list[list[int]] = []  # for an embedding model, in place of `prompt`: one batch
+    dimensions: int | None = None  # of each vector, if fewer than the model's
 
 
 class Load(Struct, tag=True):
@@ -115,7 +118,7 @@ class Progress(Struct, tag=True):
 
 
 class Ready(Struct, tag=True, kw_only=True):
-    engine: str  # "plain", "dflash", "mtp" or "dflash+mtp"
+    engine: str  # "plain", "dflash", "mtp", "dflash+mtp" or "embedding"
     drafters: tuple[str, ...]  # kinds in use, "lookup" included
     backend: str  # such as "cpu-avx512", "metal" or "stock-cpu"
     fallbacks: tuple[str, ...]  # what runs otherwise than asked, each with its reason
@@ -163,6 +166,7 @@ class Tokens(Struct, tag=True, kw_only=True):
 class Finished(Struct, tag=True):
     id: str
     reason: Literal["stop", "length"]
+    vectors: list[bytes] = []  # little-endian float32, for each of `Request.inputs`
 
 
 class Failed(Struct, tag=True):

@@ -52,18 +52,25 @@ class Channel:
 
 def serve(channel: Channel) -> None:
     # Imported here, so that the channel is already watching for the parent's end.
+    from paceline.engines.embedding import Embedder
     from paceline.engines.loading import load_engine
     from paceline.engines.scheduler import Scheduler
     from paceline.engines.target.base import LoadError
 
     load = channel.commands.get()
     assert isinstance(load, Load)
+
+    def progress(stage: str) -> None:
+        channel.send([Progress(stage)])
+
+    scheduler: Scheduler | Embedder
     try:
-        engine, ready = load_engine(
-            load.spec,
-            lambda stage: channel.send([Progress(stage)]),
-            lambda text: channel.send([Notice(text)]),
-        )
+        if load.spec.embeds:
+            scheduler = Embedder(load.spec, channel.send, progress)
+            ready = scheduler.ready
+        else:
+            engine, ready = load_engine(load.spec, progress, lambda text: channel.send([Notice(text)]))
+            scheduler = Scheduler(engine, channel.send)
     except LoadError as error:
         channel.send([LoadFailed(f"{load.spec.model_id} cannot be loaded: {error}")])
         return
@@ -71,7 +78,7 @@ def serve(channel: Channel) -> None:
     gc.enable()
     channel.send([ready])
 
-    scheduler, reported = Scheduler(engine, channel.send), 0.0
+    reported = 0.0
     while True:
         if scheduler.busy and channel.commands.empty():
             scheduler.step()

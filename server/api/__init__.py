@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI
 
-from paceline.server.api import openai
+from paceline.server.api import anthropic, embeddings, ollama, openai, responses, tokens
 from paceline.server.api.errors import error_response, install_handlers
 from paceline.server.chat import Chat
 
@@ -10,8 +10,10 @@ __all__ = ["error_response", "install"]
 
 
 def install(app: FastAPI) -> None:
-    """Needs `app.state.pool` and `app.state.settings`, and adds `app.state.chat`."""
+    """Needs `app.state.pool` and `app.state.settings`, and adds `app.state.chat` and `.responses`."""
     app.state.chat = Chat(app.state.pool, app.state.settings)
+    app.state.responses = responses.Store(app.state.settings.response_store_bytes)
     install_handlers(app)
-    for router in openai.routers:
+    single = (responses.router, embeddings.router, anthropic.router, tokens.router)
+    for router in (*openai.routers, *ollama.routers, *single):
         app.include_router(router)

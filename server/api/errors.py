@@ -11,6 +11,8 @@ from paceline.server.api.transport import json_response
 from paceline.server.errors import ApiError
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+THREAD_UNSUPPORTED = "thread_unsupported_request"
 
 
 def openai_error(error: ApiError) -> dict[str, Any]:
@@ -18,8 +20,23 @@ def openai_error(error: ApiError) -> dict[str, Any]:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
+def anthropic_error(error: ApiError) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    # Claude Code shortens the conversation when it reads Anthropic's words for this.
+    lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    details = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": {"type": kind, "message": lead + error.message, **details}}
+
+
+def ollama_error(error: ApiError) -> dict[str, Any]:
+    return {"error": error.message}
+
+
 # By the beginning of the path. Any other path gets OpenAI's shape.
-_SHAPES: dict[str, Callable[[ApiError], dict[str, Any]]] = {}
+_SHAPES: dict[str, Callable[[ApiError], dict[str, Any]]] = {
+    "/v1/messages": anthropic_error,
+    "/api/": ollama_error,
+}
 
 
 def error_response(path: str, error: ApiError) -> Response:

@@ -56,6 +56,9 @@ def check_limits(request: ChatRequest, limits: Limits) -> None:
 
 def make_plan(served: Served, request: ChatRequest, *, fit: bool = True) -> Plan:
     """Blocks, so run it in a thread. `fit=False` allows a prompt over the context, to count its tokens."""
+    if served.embeds:
+        message = f"{served.name} is an embedding model, and cannot answer. Use /v1/embeddings."
+        raise ApiError(400, message, code="model_not_supported", param="model")
     model = text_model(served.path, served.model_id)
     vocabulary, context = model.vocabulary, served.max_context
     options = layered(request.options, served.defaults, model.defaults)

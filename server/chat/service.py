@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager
 
 from paceline.config.settings import Settings
 from paceline.server.chat.events import Done, Event, Waiting
@@ -61,6 +62,20 @@ class Chat:
         check_limits(request, self.settings.limits)
         plan = await asyncio.to_thread(make_plan, self.pool.resolve(request.model), request, fit=False)
         return plan.prompts[0].tokens
+
+    @contextmanager
+    def tracking(self) -> Iterator[Record]:
+        """Counts the current task's work, such as embedding, as one request."""
+        task = asyncio.current_task()
+        assert task is not None
+        record = self._running[task] = Record()
+        try:
+            yield record
+        except Exception as error:
+            record.outcome, record.status = "error", error.status if isinstance(error, ApiError) else 500
+            raise
+        finally:
+            self._retire(task)
 
     async def _produce(
         self, request: ChatRequest, record: Record, emit: Callable[[Event | ApiError], None]

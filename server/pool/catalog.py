@@ -32,6 +32,7 @@ class Served:
     created: int
     max_context: int
     defaults: Defaults  # profile over model over server
+    embeds: bool = False  # it gives vectors, not answers
 
 
 def default_model() -> str:
@@ -157,9 +158,8 @@ class Catalog:
             message = f"{short} is a drafter, not a model that can answer: ask for its target, {name}"
             self._unservable |= dict.fromkeys((location, short), message)
         entry = make_entry(name, checkpoint, options, drafters, self._budget, self._alone)
-        served = Served(
-            name, name, checkpoint.path, checkpoint.created, entry.plan.context, options.part(Defaults)
-        )
+        defaults, embeds = options.part(Defaults), bool(checkpoint.embeds)
+        served = Served(name, name, checkpoint.path, checkpoint.created, entry.plan.context, defaults, embeds)
         self._publish(served, f"models.{name}")
         self.entries[name] = entry
         if checkpoint.thinks:

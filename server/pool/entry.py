@@ -36,6 +36,7 @@ class Entry:
             path=str(self.checkpoint.path),
             max_context=memory.context,
             max_parallel=self.max_parallel,
+            embeds=bool(self.checkpoint.embeds),
             quantize=options.quantize,
             kv_bits=options.kv_bits,
             drafters=self.drafters,
@@ -73,7 +74,7 @@ def make_entry(
             continue  # the worker says what is wrong with it, and goes on plain
     used = [drafter for drafter in readable if drafter.kind not in options.disable]
     kinds = {drafter.kind for drafter in used} - {"model"} | ({"mtp"} if checkpoint.has_mtp else set())
-    cached = Feature.PREFIX_CACHE not in options.disable and not options.deterministic
+    cached = Feature.PREFIX_CACHE not in options.disable and not (options.deterministic or checkpoint.embeds)
     memory = plan(
         footprint(checkpoint, used, options), options, checkpoint.context, budget, alone=alone, cached=cached
     )

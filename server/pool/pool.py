@@ -110,6 +110,10 @@ class Pool:
             self.slot(name).pinned = False
             self._arrange()
 
+    def keep_alive(self, name: str, seconds: float) -> None:
+        """Takes the place of `idle_unload_s` until the model is next loaded."""
+        self.slot(name).idle_unload_s = max(seconds, 0.001)
+
     async def preload(self) -> None:
         """Loads the models named at start. Raises ApiError if one never can be."""
         for entry in self._preloads:
@@ -230,6 +234,7 @@ class Pool:
             due = [] if self.started else [e for e in self._preloads if not self._slot(e.id).reserved]
             memory = plan.within(free - sum(e.plan.least for e in due if e.id != slot.id))
             log.info("Loading %s, with %s of memory", slot.id, format_bytes(memory.total))
+            slot.idle_unload_s = slot.supervisor.entry.options.idle_unload_s
             slot.supervisor.start(memory)
             self._grant(slot)
             return set()

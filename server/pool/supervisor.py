@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from paceline.config.settings import Settings
-from paceline.engines.messages import Event, LoadFailed, Notice, Progress, Ready, Report, Tokens
+from paceline.engines.messages import Event, Finished, LoadFailed, Notice, Progress, Ready, Report, Tokens
 from paceline.server.errors import ApiError
 from paceline.server.pool.blame import Blame
 from paceline.server.pool.entry import Entry
@@ -174,7 +174,7 @@ class Supervisor:
         elif isinstance(event, Ready):
             self._welcome(event)
         else:
-            if isinstance(event, Tokens):
+            if isinstance(event, Tokens | Finished):
                 self.blame.worked()
             self.flights.deliver(event)
 

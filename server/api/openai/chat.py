@@ -84,12 +84,15 @@ class _Writer:
         return "function_call" if self._legacy and reason == "tool_calls" else reason
 
 
-def _logprobs(scores: list[ev.TokenScore]) -> Json:
+def logprob_entries(scores: list[ev.TokenScore]) -> list[Json]:
     def entry(score: ev.TokenScore) -> Json:
         return {"token": score.text, "logprob": score.logprob, "bytes": list(score.data)}
 
-    content = [entry(score) | {"top_logprobs": [entry(top) for top in score.top]} for score in scores]
-    return {"content": content, "refusal": None}
+    return [entry(score) | {"top_logprobs": [entry(top) for top in score.top]} for score in scores]
+
+
+def _logprobs(scores: list[ev.TokenScore]) -> Json:
+    return {"content": logprob_entries(scores), "refusal": None}
 
 
 @router.post("/v1/chat/completions")

@@ -13,7 +13,9 @@ from paceline.server.chat import Call, ChatRequest, Image, Message, Tool
 from paceline.server.chat.request import Role, Schema, effort_options, layered
 from paceline.server.errors import ApiError
 
-_ROLES: dict[str, Role] = {
+TOOL_NAME = r'^[^\s<>"\\]{1,256}$'
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
     "user": "user",
@@ -23,7 +25,7 @@ _ROLES: dict[str, Role] = {
 }
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -50,10 +52,10 @@ class ChatMessage(Body):
     def message(self, where: str) -> Message:
         calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
         return Message(
-            _ROLES[self.role],
+            ROLES[self.role],
             self._parts(f"{where}.content"),
             reasoning=self.reasoning_content if isinstance(self.reasoning_content, str) else None,
-            calls=tuple(Call(c.id, c.function.name, _as_text(c.function.arguments)) for c in calls),
+            calls=tuple(Call(c.id, c.function.name, as_text(c.function.arguments)) for c in calls),
             call_id=self.tool_call_id,
             name=self.name,
         )
@@ -63,11 +65,11 @@ class ChatMessage(Body):
         if isinstance(content, str):
             return (content or self.refusal,)
         items = content if isinstance(content, list) else [content]
-        parts = [_part(item) for item in items]
+        parts = [content_part(item) for item in items]
         if None not in parts:
             return tuple(part for part in parts if part is not None)
-        if _ROLES[self.role] == "tool":  # some clients send a tool's result as it is
-            return (_as_text(content),)
+        if ROLES[self.role] == "tool":  # some clients send a tool's result as it is
+            return (as_text(content),)
         index = parts.index(None)
         kind = items[index].get("type") if isinstance(items[index], dict) else None
         where += f"[{index}]" if content is items else ""
@@ -75,7 +77,7 @@ class ChatMessage(Body):
         raise ApiError(400, f"{where} {found}. Send text or image_url.", code="invalid_value", param=where)
 
 
-def _part(item: object) -> str | Image | None:
+def content_part(item: object) -> str | Image | None:
     match item:
         case str():
             return item
@@ -89,7 +91,7 @@ def _part(item: object) -> str | Image | None:
 
 
 class Function(Body):
-    name: str = Field(pattern=r'^[^\s<>"\\]{1,256}$')
+    name: str = Field(pattern=TOOL_NAME)
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
@@ -146,7 +148,7 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)
     enable_thinking: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     thinking_budget: int | None = Field(
         None,
         ge=-1,

@@ -24,7 +24,8 @@ def _model(served: Served) -> dict[str, Any]:
 @router.get("/v1/models")
 async def list_models(http: Request) -> dict[str, Any]:
     """Every name that `model` may hold: models, aliases and profiles."""
-    return {"object": "list", "data": [_model(served) for served in chat_of(http).pool.listing()]}
+    data = [_model(served) for served in chat_of(http).pool.listing()]
+    return {"object": "list", "data": data, "models": []}  # Codex cannot read a list that lacks `models`
 
 
 @router.get("/v1/models/{model:path}")

@@ -1,0 +1,136 @@
+"""/api/tags, /api/show, /api/ps, /api/pull and /api/version."""
+
+import hashlib
+import time
+
+from fastapi import APIRouter, Request, Response
+
+from paceline import __version__
+from paceline.server.api.ollama.common import NamedBody, timestamp
+from paceline.server.api.relay import Json
+from paceline.server.api.transport import JsonRoute, chat_of, json_response
+from paceline.server.errors import ApiError
+from paceline.server.pool import Pool, Served
+from paceline.server.pool.entry import Entry
+
+router = APIRouter(route_class=JsonRoute, tags=["Ollama"])
+
+_API_VERSION = "0.13.0"  # clients switch features on by it: this one has thinking, logprobs and calls' ids
+_NEVER_S = 100 * 365 * 86_400
+
+
+def _entry(pool: Pool, served: Served) -> Entry:
+    return pool.catalog.entries[served.model_id]
+
+
+def _stored_bits(entry: Entry) -> int | None:
+    quantization = entry.checkpoint.config.get("quantization")
+    bits = quantization.get("bits") if isinstance(quantization, dict) else None
+    return bits if isinstance(bits, int) and bits > 0 else None
+
+
+def _parameters(entry: Entry) -> int:
+    """Close, for a quantised checkpoint: a few of its layers may have more bits than the rest."""
+    tensors, bits = entry.checkpoint.tensors, _stored_bits(entry)
+    packed = {t.name.removesuffix("scales") + "weight" for t in tensors if t.name.endswith(".scales")}
+    own = (tensor for tensor in tensors if not tensor.name.endswith((".scales", ".biases")))
+    return sum(t.size * 8 // bits if bits and t.name in packed else t.values for t in own)
+
+
+def _details(entry: Entry) -> Json:
+    family, count = str(entry.checkpoint.config.get("model_type")), _parameters(entry)
+    bits = _stored_bits(entry) or entry.options.quantize
+    largest = max(entry.checkpoint.tensors, key=lambda tensor: tensor.size, default=None)
+    width = 8 * largest.size // largest.values if largest and largest.values else 16
+    return {
+        "parent_model": "",
+        "format": "safetensors",
+        "family": family,
+        "families": [family],
+        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M",
+        "quantization_level": f"Q{bits}" if bits else f"F{width}",
+    }
+
+
+def _listed(pool: Pool, served: Served) -> Json:
+    entry = _entry(pool, served)
+    return {
+        "name": served.name,
+        "model": served.name,
+        "modified_at": timestamp(served.created),
+        "size": sum(tensor.size for tensor in entry.checkpoint.tensors),
+        "digest": hashlib.sha256(f"{served.name}@{served.created}".encode()).hexdigest(),
+        "details": _details(entry),
+    }
+
+
+@router.get("/api/version")
+async def ollama_version() -> dict[str, str]:
+    """`version` is that of Ollama's API, and `paceline` is ours."""
+    return {"version": _API_VERSION, "paceline": __version__}
+
+
+@router.get("/api/tags")
+async def ollama_tags(http: Request) -> Response:
+    pool = chat_of(http).pool
+    return json_response({"models": [_listed(pool, served) for served in pool.listing()]})
+
+
+@router.get("/api/ps")
+async def ollama_ps(http: Request) -> Response:
+    pool, models = chat_of(http).pool, []
+    for slot in pool.slots():
+        if slot.reserved:
+            served, ready = pool.resolve(slot.id), slot.supervisor.ready
+            idle_s = 0 if slot.leases else time.monotonic() - slot.used
+            left_s = _NEVER_S if slot.pinned or not slot.idle_unload_s else slot.idle_unload_s - idle_s
+            running = {
+                "size": slot.reserved,
+                "size_vram": slot.reserved if ready and "cpu" not in ready.backend else 0,
+                "expires_at": timestamp(time.time() + min(left_s, _NEVER_S)),
+                "context_length": served.max_context,
+            }
+            models.append(_listed(pool, served) | running)
+    return json_response({"models": models})
+
+
+@router.post("/api/show")
+async def ollama_show(http: Request, body: NamedBody) -> Response:
+    chat, served = chat_of(http), body.served(http)
+    entry, model = _entry(chat.pool, served), await chat.model(served.name)
+    details, checkpoint = _details(entry), entry.checkpoint
+    able = {
+        "embedding": served.embeds,
+        "completion": not served.embeds,
+        "tools": not served.embeds and model.template is not None,
+        "thinking": checkpoint.thinks,
+        "vision": not served.embeds and model.takes_images,
+    }
+    family = details["family"]
+    reply = {
+        "modified_at": timestamp(served.created),
+        "template": model.template.source if model.template else "",
+        "parameters": "\n".join(f"{key} {value}" for key, value in served.defaults if value is not None),
+        "details": details,
+        "capabilities": [name for name, has in able.items() if has],
+        "model_info": {
+            "general.architecture": family,
+            "general.basename": served.name,
+            "general.parameter_count": _parameters(entry),
+            f"{family}.context_length": served.max_context,
+            f"{family}.embedding_length": checkpoint.number("hidden_size"),
+            f"{family}.block_count": checkpoint.number("num_hidden_layers"),
+        },
+    }
+    return json_response(reply)
+
+
+@router.post("/api/pull")
+async def ollama_pull(http: Request, body: NamedBody) -> dict[str, str]:
+    """Succeeds for a model that is served. A request never starts a download."""
+    try:
+        body.served(http)
+    except ApiError as error:
+        message = f"{error.message}. To add a model, name it in the server's settings."
+        raise ApiError(error.status, message, code=error.code) from None
+    return {"status": "success"}
