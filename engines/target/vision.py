@@ -54,12 +54,15 @@ class Vision:
         return processor
 
     def prepare(self, data: bytes) -> Picture:
-        processor = self._processor
+        try:
+            processor = self._processor
+        except (OSError, ValueError, ImportError) as error:
+            raise ImageError(f"This model's image processor cannot be loaded: {error}") from error
         try:
             image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
             text = processor.tokenizer.convert_ids_to_tokens(self.image_token)
             made = processor(text=[text], images=[image], add_special_tokens=False)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise ImageError(f"The image cannot be used: {error}") from error
         tokens: list[int] = np.array(made["input_ids"])[0].tolist()
         names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
