@@ -13,17 +13,16 @@ from paceline.server.chat.request import Call, Image, Message, Tool
 from paceline.server.chat.template import Template, Turn
 from paceline.server.chat.tools.values import parse_json
 
+# One list, not a block for each call: small models close a list, but repeat blocks until the token limit.
 _TOOLS_PROMPT = """\
 You can call these functions:
 <tools>
 {tools}
 </tools>
 
-To call a function, reply in exactly this form, once for each call:
-<tool_call>
-{{"name": "function_name", "arguments": {{"parameter_name": "value"}}}}
-</tool_call>
-Results come back in <tool_response> tags. If no function fits, answer in plain words."""
+When a function serves the user's request, the output must be a list of calls in exactly this format:
+<tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
+Results come back in <tool_response> tags. Answer any other question yourself, in plain words."""
 
 
 def place_system(messages: Sequence[Message], template: Template) -> list[Message]:
@@ -56,9 +55,9 @@ def spell_out_calls(messages: Sequence[Message]) -> list[Message]:
             if before and before.role == "tool":
                 message = _merge([spelled.pop(), message], "\n")
         elif message.calls:
-            calls = ({"name": call.name, "arguments": _arguments(call)} for call in message.calls)
-            blocks = (f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
-            message = replace(message, parts=(*filter(None, message.parts), *blocks), calls=())
+            calls = [{"name": call.name, "arguments": _arguments(call)} for call in message.calls]
+            block = f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
+            message = replace(message, parts=(*filter(None, message.parts), block), calls=())
         spelled.append(message)
     return spelled
 

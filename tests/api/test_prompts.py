@@ -92,7 +92,7 @@ def test_a_template_without_tools_gets_them_before_the_system_text(replay):
     history = [say("system", "Kitchen."), *HELLO, called('{"city": "Oslo"}'), say("tool", "rain")]
     text = decode(sent(replay, history, model="plain", tools=TOOLS).prompt)
     assert text.index('"weather"') < text.index("Kitchen.")
-    assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in text
+    assert '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]</tool_call>' in text
     assert "<|im_start|>user\n<tool_response>\nrain\n</tool_response>" in text
 
 

@@ -2,10 +2,13 @@
 
 import json
 import random
+from contextlib import suppress
 
 import jsonschema
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from paceline.server.chat import Tool
@@ -88,12 +91,13 @@ def check_walks(model, tool, walks):
     finished = list(filter(None, (wander(plan.work[0].grammar, seed) for seed in range(walks))))
     for tokens in finished:
         choice = read(plan, tokens)
-        assert (choice.text, choice.reason, len(choice.calls)) == ("", "tool_calls", 1), decode(tokens)
-        jsonschema.validate(json.loads(choice.calls[0].arguments), tool.schema)
+        assert (choice.text, choice.reason) == ("", "tool_calls"), decode(tokens)
+        for call in choice.calls:
+            jsonschema.validate(json.loads(call.arguments), tool.schema)
     return len(finished)
 
 
-@pytest.mark.parametrize("model", ["xml", "hermes"])
+@pytest.mark.parametrize("model", ["xml", "hermes", "generic"])
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_every_call_that_the_grammar_allows_is_valid(models, model, name):
     assert check_walks(models[model], Tool(name, parameters=SCHEMAS[name]), 12) >= 3
@@ -177,3 +181,36 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_name(models, model, sche
     with pytest.raises(ApiError, match="'odd' cannot be enforced"):
         plan_for(models[model], tools=(WEATHER, tool), tool_choice="required")
     assert plan_for(models[model], tools=(tool,)).work[0].grammar is None
+
+
+KEYWORDS = [
+    "type",
+    "properties",
+    "v",
+    "anyOf",
+    "allOf",
+    "oneOf",
+    "$ref",
+    "enum",
+    "const",
+    "required",
+    "format",
+]
+KEYWORDS += ["additionalProperties", "minLength", "maxLength", "pattern", "items"]
+nonsense = st.recursive(
+    st.sampled_from(
+        [None, True, False, 1, 2.5, -1, "v", "string", "object", "#", "#/properties/v", "\x7f\n"]
+    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=3),
+    max_leaves=10,
+)
+
+
+@settings(max_examples=200)
+@given(nonsense, st.dictionaries(st.sampled_from(KEYWORDS), nonsense, max_size=2))
+def test_any_schema_is_used_or_refused_and_never_breaks_the_reader(models, value, rest):
+    tools = (Tool("f", parameters={"properties": {"v": value}} | rest),)
+    assert len(read(plan_for(models["xml"], tools=tools), xml("f", v=1, w="[2]")).calls) == 1
+    with suppress(ApiError):
+        plan = plan_for(models["xml"], tools=tools, tool_choice="required")
+        assert len(read(plan, xml("f", v=1)).calls) == 1

@@ -96,9 +96,13 @@ class _Lark:
         form = rules.format
         write = self._xml_call if form.syntax == "xml" else self._json_call
         bodies = " | ".join(write(tool, name in rules.exact) for name, tool in rules.tools.items())
-        opener = self._marker(form.start)
-        call = self.define("call", f'"\\n" ({bodies}) "\\n" {self._marker(form.end)}')
-        calls = f"{call} (GAP? {opener} {call})* GAP?" if rules.parallel else call
+        opener, closer, call = self._marker(form.start), self._marker(form.end), self.define("call", bodies)
+        if form.native:
+            block = f'"\\n" {call} "\\n" {closer}'
+            calls = f"{block} (GAP? {opener} {block})* GAP?" if rules.parallel else block
+        else:  # the generic prompt asks for one list
+            more = f'("," GAP? {call})*' if rules.parallel else ""
+            calls = f'"[" {call} {more} "]" {closer}'
         if rules.required:
             return f"GAP? {opener} {calls}"
         if schema is not None:
