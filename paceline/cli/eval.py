@@ -115,5 +115,8 @@ def eval(
     for remark in tables.remarks(results):
         typer.echo(remark)
     typer.echo(f"Results are in {output}.")
-    if any(result.errors for result in results):
+    if errors := sum(result.errors for result in results):
+        typer.echo(
+            f"Error: the server refused {errors} of the questions; resuming asks them again.", err=True
+        )
         raise typer.Exit(1)

@@ -139,6 +139,8 @@ class Fleet:
         self._note(f"Starting {variant.describe()}")
         server = self._running[variant] = await self._start(variant)
         await _healthy(server, variant)
+        if engine := await server.engine():
+            self._note(f"  running on {engine}")
         return server
 
     async def _start(self, variant: Variant) -> Server:

@@ -19,7 +19,7 @@ import msgspec
 from msgspec import Struct
 
 from paceline.config.settings import Settings
-from paceline.server.evals.accuracy.results import Summary
+from paceline.server.evals.accuracy.results import Summary, read_summary
 from paceline.server.evals.child import PACELINE, Child
 from paceline.server.evals.errors import EvalError
 from paceline.server.evals.files import replace_file
@@ -160,7 +160,7 @@ class Jobs:
             try:
                 changed = path.stat().st_mtime_ns
                 if path not in self._summaries or self._summaries[path][0] != changed:
-                    self._summaries[path] = changed, msgspec.json.decode(path.read_bytes(), type=Summary)
+                    self._summaries[path] = changed, read_summary(path)
             except (OSError, msgspec.DecodeError):
                 continue
             found[path] = self._summaries[path][1]

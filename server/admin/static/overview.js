@@ -25,7 +25,7 @@ const CHARTS = [
     title: "Queue",
     series: { warn: "waiting", good: "running" },
     axis: count,
-    read: (point) => [count(point.running), `running, ${point.waiting} waiting`],
+    read: (point) => [count(point.running), ["running, ", el("span.waiting", {}, `${point.waiting} waiting`)]],
   },
   {
     title: "Memory",
@@ -80,7 +80,7 @@ function drawCharts() {
   });
   render($("#charts"), [
     ...CHARTS.map((spec) => chart(spec, points, stats, Number($("#span").value), drawCharts)),
-    el("div.card.chart", {}, el("h2", {}, `Since the start, ${duration(stats.uptime_s)} ago`), totals),
+    el("div.card.chart", {}, el("h2", {}, `Up for ${duration(stats.uptime_s)}`), totals),
   ]);
 }
 

@@ -70,6 +70,8 @@ def read_tasks(
 def read_servers(
     models: Sequence[str], url: str | None, api_key: str | None, flags: tuple[str, ...], *, ablating: bool
 ) -> list[Variant]:
+    if {"--enable-thinking", "--no-enable-thinking"} & set(flags):
+        raise EvalError("each question says whether to think, so choose that with --thinking off|on|both")
     if url and (flags or ablating):
         flag = flags[0] if flags else "--ablate"
         raise EvalError(f"{flag} is not an option with --url: it would be for a server that the run starts")

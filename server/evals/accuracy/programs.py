@@ -121,7 +121,7 @@ def score_contest(question: Question, reply: Reply) -> Verdict:
         outcome = run_program(program, test["input"], main=not function)
         if function:
             result = outcome.output.partition(mark)[2].partition("\n")[0]
-            right = bool(result) and json.loads(result) == json.loads(test["output"])
+            right = not outcome.error and bool(result) and json.loads(result) == json.loads(test["output"])
         else:
             right = _words(outcome.output) == _words(test["output"])
         if outcome.error or not right:

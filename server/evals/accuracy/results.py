@@ -1,5 +1,6 @@
 """The result file of one model, benchmark and mode."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -119,6 +120,13 @@ class Result(Summary, kw_only=True):
             cause = "a larger --limit or other data"
             raise EvalError(f"{path} holds {strays} answers outside this sample, from {cause}. {advice}")
         self.questions, self.turns, self.time_s = kept, saved.turns, saved.time_s
+
+
+def read_summary(path: Path) -> Summary:
+    """Reads only the top of the file, which `Result.encode` puts before the answers."""
+    with path.open("rb") as file:
+        head = b"".join(itertools.takewhile(lambda line: not line.startswith(b' "questions":'), file))
+    return msgspec.json.decode(head + b'"questions": []}' if head.endswith(b",\n") else head, type=Summary)
 
 
 class _Versioned(Struct):

@@ -13,6 +13,7 @@ from paceline.server.evals.files import replace_file
 
 PRIORITY = -100
 SAVE_EVERY_S = 2.0
+SAVING_SHARE = 0.05  # of the time, at most: a whole benchmark with thinking makes hundreds of megabytes
 RETRY_WAITS_S = (1, 2, 5, 10)
 BUSY_PATIENCE_S = 1800  # for a server that answers, and says to come back later
 REFUSALS = (400, 413, 422, 500)  # of this question; any other status would meet the next one too
@@ -156,9 +157,10 @@ async def saving(sheets: Sequence[Sheet], job: Awaitable[None]) -> None:
 
     async def keep() -> None:
         while True:
+            start = time.monotonic()
             for sheet in sheets:
                 sheet.save()
-            await asyncio.sleep(SAVE_EVERY_S)
+            await asyncio.sleep(max(SAVE_EVERY_S, (time.monotonic() - start) / SAVING_SHARE))
 
     try:
         await together([job], beside=[keep()])

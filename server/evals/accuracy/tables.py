@@ -60,7 +60,7 @@ def remarks(results: Iterable[Result]) -> Iterator[str]:
             limit = result.settings["max_tokens"]
             yield f"{name}: {result.cut_off} answers were cut off at {limit} tokens; see --max-tokens."
         if failed := [answer for answer in result.questions if answer.outcome == "error"]:
-            yield f"{name}: {len(failed)} requests failed; the same command retries them. {failed[0].detail}"
+            yield f"{name}: {len(failed)} requests failed. The first: {failed[0].detail}"
 
 
 def _worth(pairs: Sequence[tuple[float, float]], unit: str, *, less_is_better: bool) -> list[str]:
