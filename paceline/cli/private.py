@@ -68,6 +68,7 @@ def launch(*flags: str, env: Mapping[str, str], cwd: Path | None = None) -> Iter
             stderr=log,
             env=env,
             cwd=cwd,
+            process_group=0,  # Ctrl-C is for the command: in a chat it stops one answer
         )
         try:
             yield PrivateServer(process, Path(log.name))

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -99,8 +100,8 @@ class Endpoint:
             raise EvalError(f"{self.url}/v1/models is not an OpenAI model list")
         return list(listing["data"])
 
-    async def ask(self, body: Body) -> Reply:
-        """Sends a chat request, or a completion request if the body has a `prompt`."""
+    async def ask(self, body: Body, watch: Callable[[Reply], None] | None = None) -> Reply:
+        """Sends a chat request, or a completion request if the body has a `prompt`. `watch` sees it grow."""
         path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         if self.model:
@@ -116,6 +117,8 @@ class Endpoint:
                     if "error" in chunk:
                         raise RequestError(f"{self.url} gave up on an answer: {_message(chunk)}", 500)
                     reply.absorb(chunk, time.perf_counter() - start)
+                    if watch:
+                        watch(reply)
         except httpx.HTTPError as error:
             raise RequestError(f"no answer from {self.url}: {error or type(error).__name__}") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -70,7 +70,7 @@ class Catalog:
         for name, section in sections.items():
             self._add_named(name, section)
         self._rescan()
-        if not self.entries:
+        if settings.model_dir and not self.entries:
             log.warning("No model was found in %s", ", ".join(map(str, settings.model_dir)))
         for entry in list(self.entries.values()):
             for alias in entry.options.aliases:
