@@ -90,7 +90,7 @@ def _safetybench(row: Row) -> Question:
 def _gsm8k(row: Row) -> Question:
     if (expected := read_number(row["answer"])) is None:
         raise ValueError("its answer holds no number")
-    ask = 'Solve this step by step, then end with "The answer is N", where N is a number.'
+    ask = "Show your working, and end with the final answer as a number."
     return Question(f"{row['question']}\n\n{ask}", expected)
 
 

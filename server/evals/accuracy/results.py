@@ -125,7 +125,8 @@ class Result(Summary, kw_only=True):
 def read_summary(path: Path) -> Summary:
     """Reads only the top of the file, which `Result.encode` puts before the answers."""
     with path.open("rb") as file:
-        head = b"".join(itertools.takewhile(lambda line: not line.startswith(b' "questions":'), file))
+        lines = list(itertools.takewhile(lambda line: not line.startswith(b' "questions":'), file))
+    head = b"".join(lines)
     return msgspec.json.decode(head + b'"questions": []}' if head.endswith(b",\n") else head, type=Summary)
 
 

@@ -9,7 +9,7 @@ from paceline.server.evals.accuracy.question import Question, Verdict
 from paceline.server.evals.client import Reply
 
 DIRECT = "Reply with the letter of the right option only."
-REASONED = 'Think step by step, then end with "The answer is (X)", where X is the letter of the right option.'
+REASONED = 'Think step by step, then end with "The answer is" and the letter of the right option.'
 
 # "A" and "I" are also words: before another word they are letters only in "A is right" and the like.
 LETTER = r"(?![AI](?:'| (?!is\b|because\b|since\b)[a-z]))([A-Z])(?![A-Za-z0-9])"
