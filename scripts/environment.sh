@@ -2,6 +2,8 @@
 # and does so again whenever the dependencies or the C++ sources have changed.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+# uv installs no bytecode, so with this set every worker would compile its libraries again as it starts.
+unset PYTHONDONTWRITEBYTECODE
 
 find_python() {
     local name
