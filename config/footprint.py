@@ -8,7 +8,7 @@ from paceline.config.settings import ModelOptions
 
 _SCALE_BITS = 0.5  # a 16-bit scale and bias for each group of 64 values
 _GROWTH = 1.125  # key-value buffers grow by an eighth at a time
-_INTERPRETER_BYTES = 192 * 2**20
+_INTERPRETER_BYTES = 256 * 2**20  # with the libraries, and buffers that MLX keeps for reuse
 _CHUNK_TOKENS = 512
 _ACTIVATIONS = 32  # live values in a pass, for each token, in units of the hidden size
 

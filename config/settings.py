@@ -91,6 +91,8 @@ class ModelOptions(Defaults):
     request_bytes: Bytes | None = None  # this and the next are sized from the budget when None
     prefix_cache_bytes: Bytes | None = None
     idle_unload_s: NonNegativeFloat = 0  # 0 is never
+    record_requests: bool = False  # for `paceline train`
+    record_bytes: Bytes = 2**28
 
 
 class ModelSettings(ModelOptions):

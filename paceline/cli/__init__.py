@@ -15,8 +15,14 @@ from paceline import __version__
 
 COMMANDS = [
     "serve",
+    "chat",
+    "pull",
+    "models",
+    "doctor",
+    "config",
     "bench",
     "eval",
+    "train",
 ]
 
 

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 0.5
 _SPARE_AFTER_S = 3.0  # of quiet, so that its imports slow no answer
+_SPARE_ANYWAY_S = 60.0  # after a load, on a server that is never quiet
 
 
 class Pool:
@@ -267,5 +268,7 @@ class Pool:
             return
         quiet = all(not slot.leases and now - slot.used >= _SPARE_AFTER_S for slot in slots)
         settled = all(slot.supervisor.state not in ("loading", "restarting", "backoff") for slot in slots)
-        if settled and (quiet or any(slot.supervisor.restarts for slot in slots)):
+        lives = [slot.supervisor.life for slot in slots if slot.supervisor.life]
+        overdue = any(now - (life.ready_at or now) >= _SPARE_ANYWAY_S for life in lives)
+        if settled and (quiet or overdue or any(slot.supervisor.restarts for slot in slots)):
             self.spare.fill()

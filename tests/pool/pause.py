@@ -34,7 +34,8 @@ def measure(server, text, spare):
                 times.append(time.perf_counter())
                 if len(times) == 8:
                     os.kill(worker, signal.SIGKILL)
-    assert (joined(chunks), chunks[-1]["timings"]["resumes"]) == (text_of(expected), 1)
+    assert joined(chunks) == text_of(expected), "the resumed answer differs"
+    assert chunks[-1]["timings"]["resumes"] == 1, "the answer ended before the worker was killed"
     return expected["usage"]["prompt_tokens"], max(b - a for a, b in itertools.pairwise(times))
 
 
@@ -44,6 +45,7 @@ def main():
     parser.add_argument("--sentences", type=int, default=1, help="the prompt's length")
     parser.add_argument("--crashes", type=int, default=3)
     options, flags = parser.parse_known_args()
+    flags += ["--disable", "lookup"]  # it would repeat the reference answer in a round or two
     for spare in (False, True):
         with serve(
             "--model", options.model, *flags, env={"PACELINE_RECOVERY__SPARE_WORKER": spare}

@@ -59,7 +59,7 @@ class Run:
             left = max(0.001, self.deadline - time.monotonic())
             self.results[index] = outcome(self.server.http.post(request[0], json=request[1], timeout=left))
         except (ValueError, httpx.HTTPError) as error:
-            self.results[index] = error
+            self.results[index] = error if time.monotonic() < self.deadline else TimeoutError()
 
     def strike(self, rng):
         """Signals a worker that has requests, whatever its stage. False if there is none just now."""
@@ -104,8 +104,10 @@ class Run:
         return process.memory_info().rss, process.num_fds() - len(process.net_connections("tcp"))
 
     def problems(self):
+        if late := sum(isinstance(result, TimeoutError) for result in self.results.values()):
+            yield f"{late} requests were not answered within --minutes"
         for index, result in sorted(self.results.items()):
-            if isinstance(result, Exception):
+            if isinstance(result, ValueError | httpx.HTTPError):
                 yield f"request {index} failed: {result!r}"
         for name in self.samples[0]:
             memory, files = zip(*(sample[name] for sample in self.samples), strict=True)

@@ -36,7 +36,7 @@ def folder(tiny, tmp_path_factory):
 def running(folder):
     """Any two of a, b and c fit; big fits only alone."""
     config = """
-        memory_bytes = "560MiB"
+        memory_bytes = "700MiB"
         load_wait_s = 1
         max_context = 20000
         request_bytes = "40MiB"
@@ -153,7 +153,7 @@ def test_the_least_recently_used_model_is_evicted_unless_pinned(server):
 def test_a_model_that_cannot_fit_is_refused_with_the_figures(server):
     before, reply = loaded(server), post(server, "huge")
     assert (reply.status_code, reply.headers["x-should-retry"]) == (507, "false")
-    for figure in ("it needs 1.2 GiB", "weights 0.", "prefix cache 1.0 GiB", "the budget is 560.0 MiB"):
+    for figure in ("it needs 1.3 GiB", "weights 0.", "prefix cache 1.0 GiB", "the budget is 700.0 MiB"):
         assert figure in reply.json()["error"]["message"]
     assert loaded(server) == before
 

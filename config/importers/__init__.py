@@ -1,0 +1,21 @@
+"""Other servers' settings, in Paceline's terms. Each key is either carried over or reported."""
+
+from pathlib import Path
+
+from paceline.config.importers.ini import parse_ini
+from paceline.config.importers.llama_cpp import import_llama_cpp
+from paceline.config.importers.omlx import import_omlx
+from paceline.config.importers.result import Imported
+from paceline.config.load import read_text
+from paceline.config.settings import ConfigError
+
+
+def import_settings(path: Path) -> Imported:
+    """The content tells the format, so the file may have any name. Raises ConfigError."""
+    text = read_text(path)
+    try:
+        if text.lstrip().startswith("{") or path.suffix.lower() == ".json":
+            return import_omlx(text, path.absolute().parent)
+        return import_llama_cpp(parse_ini(text))
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None

@@ -1,0 +1,107 @@
+"""What an import yields: settings, and an account of everything that did not become one."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from pydantic import ValidationError
+
+from paceline.config.settings import FORMAT_VERSION, ModelSettings
+
+NO_EQUIVALENT = "no equivalent"
+_WIDTH = 100
+_TEMPLATE_SWITCHES = ("enable_thinking", "preserve_thinking")
+
+
+@dataclass
+class Table:
+    """One model's settings, or those of all models."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)  # each key that was not carried over, and why
+    notes: list[str] = field(default_factory=list)
+    problem: str | None = None  # why it cannot be served; its section is then written as a comment
+
+    def carry(self, origin: str, key: str, value: object) -> None:
+        """Sets `key`, unless the server would refuse the value. A list is added to."""
+        try:
+            checked = ModelSettings.model_validate({key: value})
+        except ValidationError as error:
+            problem = error.errors()[-1]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            self.left[origin] = f"{key} {problem} (got {value!r:.80})"
+        else:
+            if isinstance(value, list):
+                self.values[key] = list(dict.fromkeys([*self.values.get(key, ()), *value]))
+            else:
+                self.values[key] = getattr(checked, key)
+
+    def carry_template_arguments(self, origin: str, arguments: object) -> None:
+        """A setting of its own beats the template's argument of the same name, so call this last."""
+        if not isinstance(arguments, dict):
+            self.left[origin] = "not a JSON object"
+            return
+        for key, value in arguments.items():
+            if key not in _TEMPLATE_SWITCHES:
+                self.left[f"{origin}.{key}"] = "send it in a request's chat_template_kwargs"
+            elif self.values.get(key, value) != value:
+                self.left[f"{origin}.{key}"] = "another key sets this"
+            else:
+                self.carry(f"{origin}.{key}", key, value)
+
+    def report(self) -> Iterator[str]:
+        if self.problem:
+            yield f"Commented out: {self.problem}"
+        yield from (f"Note: {note}" for note in self.notes)
+        for reason in dict.fromkeys(self.left.values()):
+            keys = ", ".join(key for key, why in self.left.items() if why == reason)
+            yield f"Not carried over ({reason}): {keys}"
+
+
+@dataclass
+class Imported:
+    source: str
+    top: Table = field(default_factory=Table)
+    models: dict[str, Table] = field(default_factory=dict)
+    model_dirs: list[Path] = field(default_factory=list)
+    default: str | None = None
+
+    def toml(self) -> str:
+        head: dict[str, Any] = {"version": FORMAT_VERSION}
+        if self.default and not self.models[self.default].problem:
+            head["model"] = self.default
+        if self.model_dirs:
+            head["model_dir"] = list(map(str, self.model_dirs))
+        parts = [f"# Imported from {self.source}.\n" + _pairs(head | self.top.values)]
+        for name, model in self.models.items():
+            section = f"[models.{tomlkit.key(name).as_string()}]\n" + _pairs(model.values)
+            if model.problem:
+                section = "".join(
+                    f"# {line}\n" for line in (*_wrap(model.problem), *section.split("\n")[:-1])
+                )
+            parts.append(section)
+        return "\n".join(parts)
+
+    def report(self) -> str:
+        lines: list[str] = []
+        for name, table in [("All models", self.top), *self.models.items()]:
+            if items := [line for item in table.report() for line in _wrap(item, "  ", "      ")]:
+                lines += [name, *items]
+        return "\n".join(lines)
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return tomlkit.dumps(values)
+
+
+def _wrap(text: str, first: str = "", rest: str = "") -> list[str]:
+    return textwrap.wrap(
+        "".join(letter if letter.isprintable() else " " for letter in text),  # as a TOML comment must be
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,42 @@
+"""What the server would serve, worked out without downloading anything or stopping at a mistake."""
+
+from paceline.config.settings import ConfigError, ModelSettings, Settings
+from paceline.server.pool import hub
+from paceline.server.pool.catalog import Catalog, Served
+from paceline.server.pool.memory import default_budget
+
+
+class Survey(Catalog):
+    """`entries` holds the models whose files are all here."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.budget = default_budget() if settings.memory_bytes is None else settings.memory_bytes
+        self.missing: dict[str, list[str]] = {}  # a model, and the Hub ids that it has yet to download
+        self.mistakes: list[str] = []  # each would stop the server
+        try:
+            super().__init__(settings, self.budget, hub.fetch)
+        except ConfigError as error:
+            if not self.missing and not self.mistakes:  # or it may only be a profile of such a model
+                self.mistakes.append(str(error))
+
+    @property
+    def downloads(self) -> list[str]:
+        return list(dict.fromkeys(hub_id for wanted in self.missing.values() for hub_id in wanted))
+
+    def served(self) -> list[Served]:
+        """As `listing`, which may not be called after a mistake."""
+        return list(self._served.values())
+
+    def _add_named(self, name: str, section: ModelSettings) -> None:
+        wanted = [
+            location
+            for location in (section.path or name, *section.draft_model)
+            if location not in self._found and hub.is_hub_id(location) and hub.find(location) is None
+        ]
+        if wanted:
+            self.missing[name] = wanted
+            return
+        try:
+            super()._add_named(name, section)
+        except ConfigError as error:
+            self.mistakes.append(str(error))
