@@ -23,6 +23,7 @@ You can call these functions:
 When a function serves the user's request, the output must be a list of calls in exactly this format:
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
 Results come back in <tool_response> tags. Answer any other question yourself, in plain words."""
+_NO_CALLS = "\nCall no function now. Answer in plain words."
 
 
 def place_system(messages: Sequence[Message], template: Template) -> list[Message]:
@@ -40,9 +41,12 @@ def place_system(messages: Sequence[Message], template: Template) -> list[Messag
     return placed
 
 
-def describe_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+def describe_tools(messages: Sequence[Message], tools: Sequence[Tool], may_call: bool) -> list[Message]:
     """The generic prompt. Tools go first, because system messages tend to differ near their end."""
     lines = (json.dumps(tool.declaration()["function"], ensure_ascii=False) for tool in tools)
+    if not may_call:  # said last, so that the cached prefix holds
+        *earlier, last = messages
+        messages = [*earlier, replace(last, parts=(*last.parts, _NO_CALLS))]
     return [Message("system", (_TOOLS_PROMPT.format(tools="\n".join(lines)),)), *messages]
 
 

@@ -35,7 +35,7 @@ def raw_prompt(model: TextModel, prompt: str | list[int], context: int) -> Promp
         raise ApiError(400, f"Token {unknown[0]} is outside 0 to {vocabulary.size - 1}.", param="prompt")
     if not prompt:
         raise ApiError(400, "The prompt is empty.", param="prompt")
-    return Prompt(prompt, marks=(len(prompt) - 1,) if len(prompt) > 1 else ())
+    return Prompt(prompt)
 
 
 def chat_prompt(
@@ -60,7 +60,7 @@ def chat_prompt(
     else:
         messages = conversation.spell_out_calls(messages)
         if request.tools:
-            messages = conversation.describe_tools(messages, request.tools)
+            messages = conversation.describe_tools(messages, request.tools, request.tool_choice != "none")
     messages, text = _render(template, conversation.place_system(messages, template), variables, call_format)
 
     positions = _mark_positions(template, model.vocabulary, messages, text)

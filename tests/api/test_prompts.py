@@ -94,6 +94,8 @@ def test_a_template_without_tools_gets_them_before_the_system_text(replay):
     assert text.index('"weather"') < text.index("Kitchen.")
     assert '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]</tool_call>' in text
     assert "<|im_start|>user\n<tool_response>\nrain\n</tool_response>" in text
+    barred = decode(sent(replay, history, model="plain", tools=TOOLS, tool_choice="none").prompt)
+    assert barred.startswith(text[: text.rindex("<|im_end|>")] + "\n\nCall no function")
 
 
 def test_preserve_thinking_keeps_earlier_reasoning(replay, model_root, shared):

@@ -104,7 +104,7 @@ def test_images_are_told_apart_drafted_cached_and_resumed(server):
     assert other["cache_n"] < warm["cache_n"] > cold["prompt_n"] - 12
     assert warm["draft_n"] > 0
 
-    body = {"model": "hybrid:no-think", "messages": red, "max_tokens": 400, "ignore_eos": True}
+    body = {"model": "hybrid:no-think", "messages": red, "max_tokens": 1000, "ignore_eos": True}
     expected, pid, parts = whole(server, **body).text, server.status("hybrid")["pid"], []
     with server.http.stream("POST", CHAT, json=body | {"stream": True}) as response:
         for line in response.iter_lines():

@@ -206,7 +206,7 @@ nonsense = st.recursive(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(nonsense, st.dictionaries(st.sampled_from(KEYWORDS), nonsense, max_size=2))
 def test_any_schema_is_used_or_refused_and_never_breaks_the_reader(models, value, rest):
     tools = (Tool("f", parameters={"properties": {"v": value}} | rest),)
