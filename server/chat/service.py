@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 
 from paceline.config.settings import Settings
+from paceline.server.chat import recording
 from paceline.server.chat.events import Done, Event, Waiting
 from paceline.server.chat.images import ImageLoader
 from paceline.server.chat.model import TextModel, text_model
@@ -101,6 +102,9 @@ class Chat:
         # Before the lease, so that a bad request loads and evicts nothing.
         plan = await asyncio.to_thread(make_plan, served, request)
         images = [await self._images.load(image.url) for m in request.messages for image in m.images]
+        if served.record_bytes is not None:
+            path = recording.recording_path(self.settings.home, served.model_id)
+            await asyncio.to_thread(recording.record, path, served.record_bytes, request, served.defaults)
         async with self.pool.lease(served) as lease:
             record.engine = lease.ready.engine
             if images and lease.ready.image_token is None:

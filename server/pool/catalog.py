@@ -33,6 +33,7 @@ class Served:
     max_context: int
     defaults: Defaults  # profile over model over server
     embeds: bool = False  # it gives vectors, not answers
+    record_bytes: int | None = None  # the most to keep of its requests; None if they are not recorded
 
 
 def default_model() -> str:
@@ -160,6 +161,7 @@ class Catalog:
         entry = make_entry(name, checkpoint, options, drafters, self._budget, self._alone)
         defaults, embeds = options.part(Defaults), bool(checkpoint.embeds)
         served = Served(name, name, checkpoint.path, checkpoint.created, entry.plan.context, defaults, embeds)
+        served = replace(served, record_bytes=options.record_bytes if options.record_requests else None)
         self._publish(served, f"models.{name}")
         self.entries[name] = entry
         if checkpoint.thinks:
