@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from paceline.config.features import Feature
-from paceline.engines.backend import Module
+from paceline.engines.backend import Backend, Module
 from paceline.engines.drafters.base import Drafter
 from paceline.engines.drafters.checkpoint import Checkpoint, check_pairing, fill, read_config, read_weights
 from paceline.engines.drafters.dflash import DFlash
@@ -14,6 +14,7 @@ from paceline.engines.drafters.dflash_config import DFlashConfig, is_dflash, ref
 from paceline.engines.drafters.dflash_weights import dflash_module
 from paceline.engines.drafters.mtp import Mtp
 from paceline.engines.drafters.mtp_weights import OWN_TYPE, QWEN_TYPE, embedded_head, load_mtp_module
+from paceline.engines.drafters.shortlist import read_shortlist
 from paceline.engines.identity import checkpoint_identity
 from paceline.engines.messages import DrafterKind, DrafterSpec, EngineSpec
 from paceline.engines.target.base import Ends, LoadError, Target
@@ -75,24 +76,31 @@ def open_mtp(checkpoint: Checkpoint, ends: Ends) -> Module:
     return load_mtp_module(checkpoint)
 
 
-def _build(
-    name: str, checkpoint: Checkpoint, spec: EngineSpec, target: Target, warn: Callable[[str], None]
+def build_drafter(
+    name: str,
+    checkpoint: Checkpoint,
+    spec: EngineSpec,
+    ends: Ends | None,
+    backend: Backend,
+    warn: Callable[[str], None],
 ) -> Drafter:
-    if (ends := target.ends) is None:
+    if ends is None:
         raise LoadError("the model's architecture gives no hidden states")
     module, config = (
         open_dflash(checkpoint, ends) if is_dflash(checkpoint.config) else (open_mtp(checkpoint, ends), None)
     )
     checkpoint.weights.clear()  # so that a backend which repacks them frees them
     bits = spec.draft_quantize or checkpoint.bits
-    if bits and not quantize(module, bits, target.backend) and spec.draft_quantize:
+    if bits and not quantize(module, bits, backend) and spec.draft_quantize:
         warn(f"draft_quantize={bits} has no effect on {name}: none of its layers can be quantised")
+    if shortlist := read_shortlist(checkpoint.path, ends):
+        ends = shortlist.narrow(ends, backend)
     identity = checkpoint_identity(checkpoint.path, bits)
     if config is None:
-        return Mtp(name, identity, module, ends, target.backend)
+        return Mtp(name, identity, module, ends, backend)
     if spec.draft_causal is not None:
         config = replace(config, causal=spec.draft_causal)
-    return DFlash(name, identity, module, config, ends, target.backend)
+    return DFlash(name, identity, module, config, ends, backend)
 
 
 def _named(drafter: DrafterSpec) -> Checkpoint:
@@ -122,7 +130,7 @@ def load_drafters(
                 continue
             if kind in loaded:
                 raise LoadError(f"{loaded[kind].name} is of the same kind, and one of each can be loaded")
-            loaded[kind] = _build(name, checkpoint, spec, target, warn)
+            loaded[kind] = build_drafter(name, checkpoint, spec, target.ends, target.backend, warn)
         except LoadError as error:
             warn(f"{spec.model_id} runs without the drafter {name}: {error}")
         except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:

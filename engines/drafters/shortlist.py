@@ -1,0 +1,61 @@
+"""The tokens that a drafter of ours was trained on, with the target's head rows for them.
+
+It drafts from those alone, which spares reading the whole head. The file lies in a folder of its own, where
+other programs that load the drafter do not look.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+from mlx import nn
+
+from paceline.engines.backend import Backend
+from paceline.engines.drafters.checkpoint import read_weights
+from paceline.engines.target.base import Ends, LoadError
+
+_FILE = "shortlist/v1.safetensors"
+
+
+class Shortlist(NamedTuple):
+    tokens: mx.array  # [S] int32
+    rows: mx.array  # [S, H]
+
+    def save(self, drafter: Path) -> None:
+        (drafter / _FILE).parent.mkdir(exist_ok=True)
+        mx.save_safetensors(
+            str(drafter / _FILE), {"tokens": self.tokens, "rows": self.rows.astype(mx.bfloat16)}
+        )
+
+    def narrow(self, ends: Ends, backend: Backend) -> Ends:
+        """With a head that rules out every other token."""
+        module = nn.Linear(ends.hidden_size, self.tokens.size, bias=False)
+        module.weight = self.rows
+        project, tokens = backend.linear(module), self.tokens
+        backend.settle(project)
+        nothing = mx.full((1, ends.vocab_size), -mx.inf)
+        mx.eval(nothing, tokens)
+
+        def head(x: mx.array) -> mx.array:
+            logits = project(x).astype(mx.float32)
+            blank = mx.broadcast_to(nothing, (len(x), ends.vocab_size))
+            return mx.put_along_axis(blank, mx.broadcast_to(tokens, logits.shape), logits, axis=1)
+
+        return ends._replace(head=head)
+
+
+def read_shortlist(drafter: Path, ends: Ends) -> Shortlist | None:
+    if not (drafter / _FILE).is_file():
+        return None
+    found = read_weights([drafter / _FILE])
+    tokens, rows = found.get("tokens"), found.get("rows")
+    if (
+        tokens is None
+        or rows is None
+        or tokens.dtype != mx.int32
+        or not tokens.size
+        or rows.shape != (*tokens.shape, ends.hidden_size)
+        or not mx.all((tokens >= 0) & (tokens < ends.vocab_size)).item()
+    ):
+        raise LoadError(f"its {_FILE} does not fit the model")
+    return Shortlist(tokens, rows)

@@ -1,0 +1,196 @@
+"""`paceline train`."""
+
+import math
+import shlex
+import signal
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+if TYPE_CHECKING:
+    from paceline.config.settings import Settings
+    from paceline.engines.messages import EngineSpec
+    from paceline.server.pool import Served
+    from paceline.server.pool.entry import Entry
+
+_PARALLEL = 32  # answers written together, unless the settings say otherwise
+
+
+class Kind(StrEnum):
+    dflash = "dflash"
+    mtp = "mtp"
+
+
+class Thinking(StrEnum):
+    off = "off"
+    on = "on"
+    both = "both"
+
+
+_MODES: dict[Thinking | None, list[bool | None]] = {
+    None: [None],
+    Thinking.off: [False],
+    Thinking.on: [True],
+    Thinking.both: [False, True],
+}
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter("it must be more than 0")
+    return value
+
+
+def _target(settings: "Settings", model: str, budget: int) -> tuple["Served", "Entry", "EngineSpec"]:
+    """The model as the settings serve it, but without drafters, which may not exist yet, or other models."""
+    import msgspec
+
+    from paceline.config.features import Feature
+    from paceline.server.pool import hub
+    from paceline.server.pool.catalog import Catalog
+
+    names = {model, settings.model, hub.model_id(model)}
+    unset = {"draft_model": (), "draft_kind": None, "draft_tokens": "auto", "deterministic": False}
+    own = {
+        name: section.model_copy(update=unset)
+        for name, section in settings.models.items()
+        if names & {name, section.path, *section.aliases}
+    }
+    update = {"models": own, "profiles": {}, "max_parallel": settings.given().get("max_parallel", _PARALLEL)}
+    catalog = Catalog(settings.model_copy(update=unset | update), budget)
+    served = catalog.resolve(None)
+    entry = catalog.entries[served.model_id]
+    spec = entry.spec(settings, entry.plan, frozenset({Feature.MTP, Feature.DISK_CACHE}))
+    return served, entry, msgspec.structs.replace(spec, draft_min_probability=0.0)
+
+
+def train(
+    model: Annotated[str, Option(help="The target: a Hub id or a folder.")],
+    kind: Annotated[Kind, Option(help="The kind of drafter.")],
+    output: Annotated[Path, Option(metavar="DIR", help="A new folder, or that of a run to resume.")],
+    data: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE", help="JSON Lines of requests, or a .txt of prompts. By default, the recording."
+        ),
+    ] = None,
+    start: Annotated[
+        str | None, Option("--from", metavar="DRAFTER", help="A drafter to start from. It is not changed.")
+    ] = None,
+    minutes: Annotated[
+        float | None, Option(callback=_positive, help="A time budget, writing the answers included.")
+    ] = None,
+    thinking: Annotated[Thinking | None, Option(help="By default, as each request asks.")] = None,
+    held_out: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Requests to score on. By default, a tenth of the data."),
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=1, help="Train on the first so many requests of each file.")
+    ] = None,
+    max_tokens: Annotated[int, Option(min=2, help="The longest answer.")] = 1024,
+    temperature: Annotated[
+        float | None, Option(min=0, max=100, help="By default, as each request asks.")
+    ] = None,
+    epochs: Annotated[float, Option(callback=_positive, help="The most passes over the answers.")] = 6,
+    learning_rate: Annotated[
+        float | None, Option(callback=_positive, help="By default, by the drafter's size.")
+    ] = None,
+    block_size: Annotated[
+        int | None, Option(min=2, max=64, help="Drafts in a round, plus one. By default 8, or 4 for MTP.")
+    ] = None,
+    layers: Annotated[
+        int | None, Option(min=1, max=16, help="Of a new DFlash drafter; 2 by default.")
+    ] = None,
+    whole_vocabulary: Annotated[
+        bool, Option("--whole-vocabulary", help="Draft from every token, not only those in the answers.")
+    ] = False,
+    keep_features: Annotated[
+        bool, Option("--keep-features", help="Keep the features for the next run.")
+    ] = False,
+    quantize: Annotated[
+        int | None, Option(metavar="4|8", help="Quantise the target, as when serving.")
+    ] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Settings, as for `paceline serve`.")] = None,
+) -> None:
+    """Fit a DFlash drafter or an MTP head to your own requests.
+
+    The model writes the answers itself. Ctrl-C saves, and the same command resumes.
+    """
+    began = time.monotonic()
+    from paceline.cli.train_data import Reader
+    from paceline.cli.train_report import Display, report
+    from paceline.config.load import load_settings
+    from paceline.config.settings import Defaults
+    from paceline.engines.training.job import Job, Stopped, TrainingError
+    from paceline.server.chat.recording import recording_path
+    from paceline.server.errors import ApiError
+    from paceline.server.pool import hub
+    from paceline.server.pool.memory import default_budget
+
+    if layers and (start or kind is Kind.mtp):
+        raise TrainingError("--layers applies only to a new DFlash drafter")
+    settings = load_settings({"model": model, "quantize": quantize}, config)
+    budget = settings.memory_bytes or default_budget()
+    try:
+        served, entry, spec = _target(settings, model, budget)
+    except ApiError as error:
+        raise TrainingError(error.message) from None
+    if True in _MODES[thinking] and not entry.checkpoint.thinks:
+        raise TrainingError(f"--thinking {thinking} does not apply: {served.model_id} does not think")
+    recording = recording_path(settings.home, served.model_id)
+    if not data and not recording.exists():
+        raise TrainingError(
+            f"there is no --data, and no recording at {recording}. "
+            "To make one, serve with record_requests = true"
+        )
+    job = Job(
+        spec=spec,
+        kind="dflash" if kind is Kind.dflash else "mtp",
+        output=output,
+        cache=settings.home / "training",
+        memory_bytes=budget,
+        serving_bytes=entry.plan.least,
+        start=hub.fetch(start) if start else None,
+        minutes=minutes,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        block_size=block_size,
+        layers=layers,
+        whole_vocabulary=whole_vocabulary,
+        keep_features=keep_features,
+        seed=seed,
+    )
+    display = Display()
+    reader = Reader(served, _MODES[thinking], Defaults(temperature=temperature), max_tokens, seed)
+    prompts = reader.read(list(dict.fromkeys(data or [recording])), held_out or [], limit, display.say)
+
+    from paceline.engines.training.run import train as run  # MLX is slow to import, so bad data shows first
+
+    def stop(number: int, _: object) -> None:
+        display.stopping = True
+        signal.signal(number, signal.SIG_DFL)  # a second one ends it at once
+
+    handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with display.bars:
+            outcome = run(job, prompts, display, began)
+    except Stopped:
+        display.say("Stopped. The same command resumes.")
+        raise typer.Exit(130) from None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    flags = [
+        "--model",
+        model,
+        "--draft-model",
+        str(output),
+        *(["--quantize", str(quantize)] if quantize else []),
+    ]
+    report(outcome, job, f"paceline serve {shlex.join(flags)}")
