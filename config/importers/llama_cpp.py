@@ -78,7 +78,7 @@ _KV_BITS = {"q8_0": 8, "q4_0": 4, "q4_1": 4, "iq4_nl": 4, "f16": None, "bf16": N
 _REASONS = {
     "Paceline decides this itself": "ngl gpu-layers n-gpu-layers LLAMA_ARG_N_GPU_LAYERS ngld spec-draft-ngl"
     " fa flash-attn b batch-size ub ubatch-size mmap no-mmap ctx-checkpoints reasoning-format",
-    "the model's folder holds its template and vision tower": "jinja chat-template chat-template-file mm mmproj",
+    "it is part of the model's folder": "jinja chat-template chat-template-file mm mmproj",
     "it is for the whole server: set it by hand": "host port api-key",
     "lookup drafting is on unless disabled": "spec-default",
     "see wired_memory": "mlock lm load-mode",

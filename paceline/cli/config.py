@@ -1,0 +1,111 @@
+"""`paceline config import`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from paceline.config.importers.result import Imported
+
+config = typer.Typer(help="Bring settings over from another server.", no_args_is_help=True)
+
+
+@config.command("import")
+def import_file(
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="oMLX's model_settings.json, or llama.cpp's models.ini.")
+    ],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="A new file. Default: standard output.")
+    ] = None,
+    use: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=HUB_ID_OR_FOLDER", help="What to serve as that model of the file. Repeatable."),
+    ] = None,
+    model_dir: Annotated[
+        list[Path] | None,
+        Option(metavar="DIR", exists=True, file_okay=False, help="Where the models are. Repeatable."),
+    ] = None,
+) -> None:
+    """Write a paceline.toml from oMLX's or llama.cpp's settings, and list what was not carried over."""
+    from paceline.config.importers import import_settings
+    from paceline.config.settings import ConfigError
+
+    imported = import_settings(file)
+    if model_dir:
+        imported.model_dirs = [folder.absolute() for folder in model_dir]
+    _check_files(imported, _replace_targets(imported, use or []))
+
+    if output is None:
+        typer.echo(imported.toml(), nl=False)
+    else:
+        try:
+            with output.open("x", encoding="utf-8") as stream:
+                stream.write(imported.toml())
+        except FileExistsError:
+            raise ConfigError(f"{output} exists, and is never overwritten; name a new file") from None
+        except OSError as error:
+            raise ConfigError(f"{output}: {error.strerror}") from None
+    usable = sum(model.problem is None for model in imported.models.values())
+    summary = f"Imported {usable} of {len(imported.models)} models{f' to {output}' if output else ''}."
+    if usable < len(imported.models):
+        summary += " For each of the others, add --use NAME=HUB_ID_OR_FOLDER, or give its section a path."
+    typer.echo(f"\n{imported.report()}\n\n{summary}".replace("\n\n\n", "\n"), err=True)
+
+
+def _replace_targets(imported: "Imported", choices: list[str]) -> set[str]:
+    from paceline.config.gguf import gguf_advice, names_gguf
+    from paceline.config.settings import ConfigError
+    from paceline.server.pool import hub
+
+    chosen = set()
+    for choice in choices:
+        name, _, location = choice.partition("=")
+        if name not in imported.models or not location:
+            names = ", ".join(imported.models) or "none"
+            raise ConfigError(
+                f"--use {choice}: expected NAME=HUB_ID_OR_FOLDER. The file's names are: {names}"
+            )
+        if names_gguf(location):
+            raise ConfigError(f"--use: {gguf_advice(location)}")
+        model = imported.models[name]
+        model.values.pop("path", None)
+        model.values = {
+            "path": location if hub.is_hub_id(location) else str(hub.find(location))
+        } | model.values
+        model.problem = None
+        chosen.add(name)
+    return chosen
+
+
+def _check_files(imported: "Imported", chosen: set[str]) -> None:
+    """A section that names nothing servable stops the server, and oMLX keeps those of deleted models."""
+    from paceline.config.checkpoint import CheckpointError, read_checkpoint
+    from paceline.server.pool import hub
+    from paceline.server.pool.discovery import discover
+
+    found = dict(pair for folder in reversed(imported.model_dirs) for pair in discover(folder))
+    for name, model in imported.models.items():
+        for drafter in model.values.get("draft_model", ()):
+            if not (
+                drafter in found or hub.is_hub_id(drafter) or os.path.exists(os.path.expanduser(drafter))
+            ):
+                model.notes.append(f"the drafter {drafter} is not here, and the server needs it to start")
+        if name in chosen or model.problem or "path" in model.values:
+            continue
+        hub_id = name.replace("--", "/", 1)  # how oMLX names what it finds in the Hugging Face cache
+        if name not in found and hub.is_hub_id(hub_id):
+            model.values = {"path": hub_id} | model.values
+        elif not imported.model_dirs:
+            model.notes.append("no model folder was found to look for it in: pass --model-dir")
+        elif name not in found:
+            model.problem = f"{name} is not in {', '.join(map(str, imported.model_dirs))}"
+        else:
+            try:
+                if read_checkpoint(found[name]).kind != "model":
+                    model.problem = f"{name} is a drafter, which belongs in its target's draft_model"
+            except CheckpointError as error:
+                model.problem = str(error)

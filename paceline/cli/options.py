@@ -1,0 +1,16 @@
+"""Options that the small commands share with `paceline serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Config = Annotated[
+    Path | None, Option(metavar="FILE", help="Settings. Default: paceline.toml, here or in PACELINE_HOME.")
+]
+ModelDir = Annotated[list[str] | None, Option(metavar="DIR", help="A folder of models. Repeatable.")]
+DraftModel = Annotated[
+    list[str] | None,
+    Option(metavar="HUB_ID_OR_FOLDER", help="A DFlash drafter or MTP head for --model. Repeatable."),
+]
+Quantize = Annotated[str | None, Option(metavar="4|8", help="Quantise an unquantised model at load.")]

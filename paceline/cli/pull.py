@@ -1,0 +1,64 @@
+"""`paceline pull`."""
+
+import os
+import re
+from typing import Annotated
+
+import typer
+
+from paceline.cli.options import Config
+
+
+def pull(
+    hub_ids: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[HUB_ID]...", help="Default: whatever the settings name and the cache lacks."
+        ),
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Download or update models and drafters, in the Hugging Face cache."""
+    from paceline.config.load import load_settings
+    from paceline.config.settings import ConfigError
+    from paceline.server.pool.survey import Survey
+
+    problems = []
+    if not hub_ids:
+        survey = Survey(load_settings(config=config))
+        hub_ids, problems = survey.downloads, survey.mistakes
+        if not hub_ids and not problems:
+            typer.echo("Every model that the settings name is already here.")
+    elif config:
+        raise ConfigError("Give Hub ids or --config, not both")
+    for hub_id in hub_ids:
+        try:
+            typer.echo(_pull(hub_id))
+        except ConfigError as error:  # the others are still worth having
+            problems.append(str(error))
+    if problems:
+        raise ConfigError("\nError: ".join(problems))
+
+
+def _pull(name: str) -> str:
+    from paceline.config.checkpoint import read_checkpoint
+    from paceline.config.gguf import gguf_advice, names_gguf
+    from paceline.config.settings import ConfigError
+    from paceline.config.values import format_bytes
+    from paceline.server.pool import hub
+
+    hub_id = (
+        re.sub(r"^(https?://)?(huggingface\.co|hf\.co)/", "", name)
+        .removesuffix("/")
+        .removesuffix("/tree/main")
+    )
+    if names_gguf(hub_id):
+        raise ConfigError(gguf_advice(hub_id))
+    if not hub.is_hub_id(hub_id):
+        raise ConfigError(
+            f"{name} is {'here already' if os.path.exists(name) else 'not a Hub id such as owner/name'}"
+        )
+    checkpoint = read_checkpoint(hub.download(hub_id))
+    size = format_bytes(sum(tensor.size for tensor in checkpoint.tensors))
+    flags = "--model" if checkpoint.kind == "model" else "--model ITS_TARGET --draft-model"
+    return f"{hub_id}: {size} in {checkpoint.path}\n  paceline serve {flags} {hub_id}"
