@@ -102,14 +102,20 @@ void each_strip(size_t first, size_t end, const Body& body) {
 
 }  // namespace
 
-Cache::Cache(int heads, int head_dim, int bits)
+Cache::Cache(Device& device, int heads, int head_dim, int bits)
     : heads(heads),
       width(round_up(head_dim, kStrip)),
       bits(bits),
       entry_bytes(2 * width * bits / 8 + (bits < 16 ? 2 * width / kStrip * 4 : 0)),
-      page_bytes_(kPage * entry_bytes) {
+      page_bytes_(kPage * entry_bytes),
+      spares_(device.spares) {
   require(bits == 16 || bits == 8 || bits == 4, "keys and values are stored with 16, 8 or 4 bits");
   require(heads > 0 && head_dim > 0 && head_dim <= kMaxHead, "the attention heads' size is not supported");
+}
+
+void Cache::reserve(size_t tokens) {
+  if (!memory_.size()) memory_ = spares_->take();
+  memory_.reserve(ceil_div(tokens, kPage) * heads * page_bytes_);
 }
 
 template <bool inward>

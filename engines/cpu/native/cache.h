@@ -9,9 +9,10 @@ namespace paceline {
 // The length is the caller's to keep.
 class Cache {
  public:
-  Cache(int heads, int head_dim, int bits);
+  Cache(Device& device, int heads, int head_dim, int bits);
+  ~Cache() { spares_->give(std::move(memory_)); }
 
-  void reserve(size_t tokens) { memory_.reserve(ceil_div(tokens, kPage) * heads * page_bytes_); }
+  void reserve(size_t tokens);
   byte* page(size_t number, int head) const { return memory_.data() + (number * heads + head) * page_bytes_; }
 
   // A head's tokens are put in order, by one thread for each page. Keys and values are `width` floats.
@@ -29,6 +30,7 @@ class Cache {
   void copy(const Kernels& kernels, size_t first, int count, int head, byte* entries) const;
 
   const size_t page_bytes_;
+  const std::shared_ptr<SpareRegions> spares_;
   Region memory_;
 };
 

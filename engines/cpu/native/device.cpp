@@ -2,6 +2,7 @@
 
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <stdexcept>
 
@@ -10,6 +11,7 @@ namespace {
 
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kSmallPage = 64 << 10;  // the largest base page that Linux uses
+constexpr size_t kMostSpare = 512 << 20;
 constexpr size_t kWeightRegion = 64 << 20;
 
 const Kernels& named(const std::string& name) {
@@ -46,6 +48,25 @@ void Region::reserve(size_t bytes) {
   }
   if (unit == kHugePage) madvise(data, size, MADV_HUGEPAGE);
   data_ = data, size_ = size;
+}
+
+SpareRegions::SpareRegions() : limit_(std::min(kMostSpare, size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 16)) {}
+
+Region SpareRegions::take() {
+  std::lock_guard lock(mutex_);
+  if (regions_.empty()) return {};
+  Region region = std::move(regions_.back());
+  regions_.pop_back();
+  bytes_ -= region.size();
+  return region;
+}
+
+void SpareRegions::give(Region region) {
+  if (!region.size() || madvise(region.data(), region.size(), MADV_FREE)) return;
+  std::lock_guard lock(mutex_);
+  bytes_ += region.size();
+  regions_.push_back(std::move(region));
+  for (; bytes_ > limit_; regions_.pop_front()) bytes_ -= regions_.front().size();
 }
 
 std::vector<const Kernels*> instruction_sets() {

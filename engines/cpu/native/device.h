@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -32,6 +33,21 @@ class Region {
   size_t size_ = 0;
 };
 
+// A new page costs a fault, which can be more than the work done on it. So ended caches leave their
+// regions here for the next ones. The system may take the pages back whenever it is short.
+class SpareRegions {
+ public:
+  SpareRegions();
+
+  Region take();  // possibly empty; its contents are arbitrary
+  void give(Region region);
+
+ private:
+  std::mutex mutex_;
+  std::deque<Region> regions_;
+  size_t bytes_ = 0, limit_;
+};
+
 // Those that this processor runs, fastest first.
 std::vector<const Kernels*> instruction_sets();
 
@@ -41,6 +57,7 @@ class Device {
 
   const Kernels& kernels;
   Pool pool;
+  const std::shared_ptr<SpareRegions> spares = std::make_shared<SpareRegions>();
 
   // Held for the length of an operation. It ends the life of the last one's scratch memory.
   class Turn {

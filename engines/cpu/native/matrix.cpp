@@ -49,7 +49,9 @@ float read_real(Storage type, const byte* values, size_t index) {
 Matrix::Matrix(Device& device, const Weights& weights)
     : experts(weights.experts), columns(weights.columns), depth(weights.depth), panel_(device.kernels.panel) {
   Storage storage = !weights.bits ? weights.type : weights.bits <= 4 ? Storage::q4 : Storage::q8;
-  int group = weights.group % 64 ? 32 : 64;  // larger groups repeat their scales
+  // Activations are rounded in the same groups. With 8-bit weights that is the larger error, so theirs are
+  // small. A larger group of weights repeats its scale.
+  int group = storage == Storage::q4 && weights.group % 64 == 0 ? 64 : 32;
   size_t row_bytes = ceil_div(size_t(depth) * bits_of(storage), 32) * 4;
   size_t scale_bytes = weights.bits ? depth / group * 2 * bytes_of(weights.type) : 0;
   size_t panel_bytes = panel_ * (row_bytes + scale_bytes), padded = round_up(columns, kStrip);

@@ -217,7 +217,7 @@ void bind_blocks(nb::module_& module) {
       .def("__call__", map_rows<FeedForward>);
   nb::class_<Bound<Cache>>(module, "Cache")
       .def("__init__", [](Bound<Cache>* self, const DeviceHandle& device, int heads, int head_dim,
-                          int bits) { construct(self, device.owned, heads, head_dim, bits); })
+                          int bits) { construct(self, device.owned, *device.owned, heads, head_dim, bits); })
       .def_prop_ro("token_bytes", token_bytes)
       .def("read", read_cache)
       .def("write", write_cache);

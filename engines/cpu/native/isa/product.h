@@ -132,7 +132,7 @@ INLINE void tile(const Panels& matrix, const byte* panel, const byte* const* row
   bool wide = matrix.group == 64;
   switch (matrix.storage) {
     case q4: return (wide ? quantized_tile<R, 4, 64> : quantized_tile<R, 4, 32>)(matrix, panel, rows, ahead, out);
-    case q8: return (wide ? quantized_tile<R, 8, 64> : quantized_tile<R, 8, 32>)(matrix, panel, rows, ahead, out);
+    case q8: return quantized_tile<R, 8, 32>(matrix, panel, rows, ahead, out);
     case bf16: return dense_tile<R, bf16>(panel, kStepBytes, 0, (depth + 1) / 2, rows, ahead, out, kPanel);
     case f16: return dense_tile<R, f16>(panel, kStepBytes / 2, 0, depth, rows, ahead, out, kPanel);
     case f32: return dense_tile<R, f32>(panel, kStepBytes, 0, depth, rows, ahead, out, kPanel);
