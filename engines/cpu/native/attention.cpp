@@ -11,11 +11,11 @@ constexpr size_t kMostSplitFloats = 4 << 20;
 // The queries of some tokens that share one key head: [token][head of the group].
 struct Block {
   const Span* span;
-  int row;  // of the first token, in the pass
+  int row;    // of the first token, in the pass
   int token;  // the same, in the cache
   int tokens, head;
   int first_page, pages;
-  bool split;  // each page is a task with results of its own, so that few queries still use every thread
+  bool split;              // each page is a task with results of its own, so that few queries still use every thread
   size_t query, partials;  // offsets in scratch memory
 };
 
@@ -44,7 +44,8 @@ Visits plan(const AttentionShape& shape, const std::vector<Span>& spans, size_t 
         int first = visible(shape, span, token).first / kPage;
         int pages = ceil_div(visible(shape, span, token + tokens - 1).second, kPage) - first;
         if (!split) visits.tasks.emplace_back(visits.blocks.size(), 0);
-        visits.blocks.push_back({&span, row + done, token, tokens, head, first, pages, split, visits.queries, visits.partial_floats});
+        visits.blocks.push_back(
+            {&span, row + done, token, tokens, head, first, pages, split, visits.queries, visits.partial_floats});
         visits.queries += tokens * group;
         visits.partial_floats += tokens * group * (split ? pages : 1) * partial_size;
       }
@@ -78,8 +79,8 @@ void visit_pages(const Kernels& kernels, const AttentionShape& shape, const Bloc
       kernels.expand_page(page, cache.bits, cache.width, ends[count - 1], expanded);
       page = expanded;
     }
-    kernels.attend({page, next, cache.width, queries + block.query, begins, ends, count,
-                    shape.scale * float(M_LOG2E), partials});
+    kernels.attend(
+        {page, next, cache.width, queries + block.query, begins, ends, count, shape.scale * float(M_LOG2E), partials});
   }
 }
 
@@ -199,8 +200,8 @@ void Attention::run(Device& device, const float* x, int rows, const float* turns
   multiply(device, encoded, {&output_, 1}, out, columns, residual);
 }
 
-void rope_turns(Device& device, const int32_t* positions, int rows, const float* inv_freq, const int32_t* axes, int pairs,
-                float scale, float* turns) {
+void rope_turns(Device& device, const int32_t* positions, int rows, const float* inv_freq, const int32_t* axes,
+                int pairs, float scale, float* turns) {
   device.each_row(rows, 16 * pairs, [&](size_t row, int) {
     for (int i = 0; i < pairs; i++) {
       float angle = positions[(axes ? std::clamp(axes[i], 0, 2) : 0) * rows + row] * inv_freq[i];

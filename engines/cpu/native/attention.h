@@ -36,8 +36,10 @@ class Attention {
   const int depth, columns;
 
  private:
-  void place(const Kernels& kernels, const float* x, const std::optional<Norm>& norm, const float* turns, float* out) const;
-  void append(Device& device, const float* keys, size_t stride, const float* turns, const std::vector<Span>& spans) const;
+  void place(const Kernels& kernels, const float* x, const std::optional<Norm>& norm, const float* turns,
+             float* out) const;
+  void append(Device& device, const float* keys, size_t stride, const float* turns,
+              const std::vector<Span>& spans) const;
 
   std::optional<Norm> q_norm_, k_norm_;
   Projection all_, keys_values_, normed_keys_values_;
@@ -45,7 +47,7 @@ class Attention {
 };
 
 // `positions` is [1 or 3][rows]; with three, `axes` says which one each pair reads.
-void rope_turns(Device& device, const int32_t* positions, int rows, const float* inv_freq, const int32_t* axes, int pairs,
-                float scale, float* turns);
+void rope_turns(Device& device, const int32_t* positions, int rows, const float* inv_freq, const int32_t* axes,
+                int pairs, float scale, float* turns);
 
 }  // namespace paceline

@@ -158,7 +158,8 @@ void Cache::write(Device& device, size_t first, const std::vector<std::pair<cons
     for (; i < pieces.size() && starts[i] < end; i++) {
       each_strip(std::max(begin, starts[i]), std::min(end, starts[i + 1]), [&](size_t token, int count) {
         byte* entries = const_cast<byte*>(pieces[i].first) + (token - starts[i]) * heads * entry_bytes;
-        for (int head = 0; head < heads; head++) copy<true>(device.kernels, token, count, head, entries + head * entry_bytes);
+        for (int head = 0; head < heads; head++)
+          copy<true>(device.kernels, token, count, head, entries + head * entry_bytes);
       });
     }
   });

@@ -7,8 +7,8 @@ namespace paceline {
 
 struct Delta {
   int key_heads, value_heads, key_dim, value_dim, taps;  // the dimensions are one head's
-  std::vector<float> filter;  // [taps][channels]
-  std::vector<float> a_log, dt_bias;  // [value_heads]
+  std::vector<float> filter;                             // [taps][channels]
+  std::vector<float> a_log, dt_bias;                     // [value_heads]
   Norm norm;
 
   int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }

@@ -50,7 +50,8 @@ void Region::reserve(size_t bytes) {
   data_ = data, size_ = size;
 }
 
-SpareRegions::SpareRegions() : limit_(std::min(kMostSpare, size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 16)) {}
+SpareRegions::SpareRegions()
+    : limit_(std::min(kMostSpare, size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 16)) {}
 
 Region SpareRegions::take() {
   std::lock_guard lock(mutex_);

@@ -6,8 +6,8 @@
 namespace paceline {
 namespace {
 
-constexpr int kHiddenStrip = 64;  // whole groups of the down projection's input
-constexpr int kMostRows = 128;  // in one batch
+constexpr int kHiddenStrip = 64;   // whole groups of the down projection's input
+constexpr int kMostRows = 128;     // in one batch
 constexpr int kMostColumns = 128;  // in one task that sums experts
 
 // Some rows on their way through one expert.
@@ -44,7 +44,8 @@ void fill_hidden(Device& device, const std::vector<Batch>& batches) {
   std::vector<std::pair<const Batch*, int>> tasks;
   for (auto& batch : batches)
     for (int column = 0; column < batch.hidden->depth; column += kHiddenStrip) tasks.emplace_back(&batch, column);
-  device.pool.run(tasks.size(), [&](int task, int) { fill_hidden(device.kernels, *tasks[task].first, tasks[task].second); });
+  device.pool.run(tasks.size(),
+                  [&](int task, int) { fill_hidden(device.kernels, *tasks[task].first, tasks[task].second); });
 }
 
 void add_all_rows(const SwiGlu& weights, const Encoded& x, const Encoded& hidden, std::vector<Batch>& batches) {
@@ -117,8 +118,9 @@ void FeedForward::run_sparse(Device& device, const Encoded& x, const float* resi
   float* scores = device.scratch<float>(size_t(x.rows) * stride);
   multiply(device, x, routing_->routers, scores, stride);
   std::vector<Choice> choices(routed);
-  device.each_row(x.rows, stride * top_k,
-                  [&](size_t row, int) { choose(kernels, *routing_, scores + row * stride, row, &choices[row * top_k]); });
+  device.each_row(x.rows, stride * top_k, [&](size_t row, int) {
+    choose(kernels, *routing_, scores + row * stride, row, &choices[row * top_k]);
+  });
   // Every row adds its experts in the order of their numbers, whatever rows are beside it.
   std::stable_sort(choices.begin(), choices.end(), [](auto& a, auto& b) { return a.expert < b.expert; });
 
@@ -152,8 +154,8 @@ void FeedForward::run_sparse(Device& device, const Encoded& x, const float* resi
     const Choice* choice = choices.data();
     for (auto& batch : batches) {
       const Matrix& down = *batch.weights->down;
-      kernels.product(down.panels(batch.expert),
-                      {batch.hidden->in(down.format) + batch.slot, batch.count, column, count, part, kMostColumns, nullptr});
+      kernels.product(down.panels(batch.expert), {batch.hidden->in(down.format) + batch.slot, batch.count, column,
+                                                  count, part, kMostColumns, nullptr});
       for (int i = 0; i < batch.count; i++, choice++)
         kernels.add_scaled(part + i * kMostColumns, choice->share, count, out + size_t(choice->row) * columns + column);
     }

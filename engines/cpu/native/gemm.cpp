@@ -5,9 +5,9 @@
 namespace paceline {
 namespace {
 
-constexpr int kChunk = 256;  // of the depth, converted at a time
-constexpr int kRowBlock = 64;  // rows of a in a task
-constexpr int kDepthRun = 4096;  // beyond this a panel and a block of rows would leave the L2 cache
+constexpr int kChunk = 256;                // of the depth, converted at a time
+constexpr int kRowBlock = 64;              // rows of a in a task
+constexpr int kDepthRun = 4096;            // beyond this a panel and a block of rows would leave the L2 cache
 constexpr size_t kPackedBytes = 16 << 20;  // of b at a time, unless one matrix is larger
 
 // Up to kStrip lines that run along the depth: rows of a, or columns of b.
@@ -43,7 +43,9 @@ void pack_panel(const Kernels& kernels, Format format, const Lines& lines, byte*
     for (int k = 0; k < lines.depth; k += 1 + paired, panel += step) {
       const float* from = lines.data + k * lines.depth_stride;
       __builtin_prefetch(from + 16 * lines.depth_stride), __builtin_prefetch(from + 16 * lines.depth_stride + 16);
-      if (paired) kernels.pair_up(from, k + 1 < lines.depth ? from + lines.depth_stride : zeros, reinterpret_cast<uint32_t*>(panel));
+      if (paired)
+        kernels.pair_up(from, k + 1 < lines.depth ? from + lines.depth_stride : zeros,
+                        reinterpret_cast<uint32_t*>(panel));
       else std::memcpy(panel, from, step);
     }
     return;
@@ -55,7 +57,8 @@ void pack_panel(const Kernels& kernels, Format format, const Lines& lines, byte*
 
 }  // namespace
 
-void gemm(Device& device, const Strided& a, const Strided& b, int rows, int depth, int columns, bool exact, float* out) {
+void gemm(Device& device, const Strided& a, const Strided& b, int rows, int depth, int columns, bool exact,
+          float* out) {
   const Kernels& kernels = device.kernels;
   const size_t batches = a.offsets.size(), threads = device.pool.threads();
   if (depth == 0) return void(std::fill_n(out, batches * rows * columns, 0.0f));
@@ -79,12 +82,14 @@ void gemm(Device& device, const Strided& a, const Strided& b, int rows, int dept
       device.pool.run(count * panels, [&](size_t task, int thread) {
         int column = task % panels * kernels.panel;
         const float* from = b.data + b.offsets[start + task / panels] + k * b.row_stride + column * b.column_stride;
-        pack_panel(kernels, format, {from, b.column_stride, b.row_stride, std::min(kernels.panel, columns - column), size},
+        pack_panel(kernels, format,
+                   {from, b.column_stride, b.row_stride, std::min(kernels.panel, columns - column), size},
                    staging + thread * kRowBlock * stride, stride, packed + task * panel_bytes);
       });
       device.pool.run(count * blocks * parts, [&](size_t task, int thread) {
         const size_t batch = task / (blocks * parts);
-        const int row = task / parts % blocks * kRowBlock, height = std::min(kRowBlock, rows - row), column = task % parts * width;
+        const int row = task / parts % blocks * kRowBlock, height = std::min(kRowBlock, rows - row),
+                  column = task % parts * width;
         byte* staged = staging + thread * kRowBlock * stride;
         const byte* pointers[kRowBlock];
         for (int i = 0; i < height; i++) pointers[i] = staged + i * stride;
@@ -94,8 +99,9 @@ void gemm(Device& device, const Strided& a, const Strided& b, int rows, int dept
                        staged + i * stride, stride);
         }
         float* to = out + ((start + batch) * rows + row) * columns + column;
-        kernels.product({packed + batch * panels * panel_bytes, panel_bytes, size, storage, storage, 0, nullptr},
-                        {pointers, height, column, std::min(width, columns - column), to, size_t(columns), k ? to : nullptr});
+        kernels.product(
+            {packed + batch * panels * panel_bytes, panel_bytes, size, storage, storage, 0, nullptr},
+            {pointers, height, column, std::min(width, columns - column), to, size_t(columns), k ? to : nullptr});
       });
     }
   }

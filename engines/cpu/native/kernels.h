@@ -11,10 +11,10 @@ namespace paceline {
 
 using byte = uint8_t;
 
-constexpr int kStrip = 32;  // columns; a multiple of every instruction set's panel
-constexpr int kPage = 256;  // tokens in a page of keys and values
+constexpr int kStrip = 32;     // columns; a multiple of every instruction set's panel
+constexpr int kPage = 256;     // tokens in a page of keys and values
 constexpr int kMaxHead = 512;  // dimensions
-constexpr int kTail = 16;  // floats after a partial attention result: its peak, its sum, and padding
+constexpr int kTail = 16;      // floats after a partial attention result: its peak, its sum, and padding
 constexpr float kNoPeak = -1e30f;
 
 enum class Storage { q4, q8, bf16, f16, f32 };
@@ -48,14 +48,14 @@ struct Product {
 // One head's page, in words of two bfloat16s. Keys are [kPage / 32][width / 2][32 tokens] and values are
 // [width / 32][kPage / 2][32 dimensions], so both are the panels of a matrix product.
 struct PageVisit {
-  const byte* page;  // the keys, then the values
-  const byte* next;  // what to prefetch
-  int width;  // the head's, in whole strips
+  const byte* page;            // the keys, then the values
+  const byte* next;            // what to prefetch
+  int width;                   // the head's, in whole strips
   const byte* const* queries;  // in `Kernels::paired` format
-  const int* begin;  // each query sees tokens [begin, end) of the page
+  const int* begin;            // each query sees tokens [begin, end) of the page
   const int* end;
   int count;
-  float scale;  // to base-2 logarithms
+  float scale;      // to base-2 logarithms
   float* partials;  // [count][width + kTail]; the page is merged into them
 };
 
@@ -82,7 +82,8 @@ struct Kernels {
   void (*encode)(Format, const float* x, int first, int count, byte* row);
   void (*transpose)(const void* from, size_t from_stride, int rows, int columns, void* to, size_t to_stride);
   // Gives one code to a byte.
-  void (*quantize)(const byte* x, Storage type, int groups, int group, int bits, byte* codes, float* scales, float* biases);
+  void (*quantize)(const byte* x, Storage type, int groups, int group, int bits, byte* codes, float* scales,
+                   float* biases);
   void (*pair_up)(const float* low, const float* high, uint32_t* words);  // kStrip bfloat16 pairs
 
   void (*rms_norm)(const float* x, const float* weight, float eps, float gain, int n, float* out);
@@ -102,7 +103,7 @@ struct Kernels {
   void (*recur)(const Recurrence&);
 
   float (*peak)(const float* x, int n);
-  int (*find)(const float* x, int from, int n, float least);  // the first x >= least, or n
+  int (*find)(const float* x, int from, int n, float least);                  // the first x >= least, or n
   float (*mass)(const float* x, int n, float peak, float gain, float least);  // of exp((x - peak) * gain), x >= least
 };
 

@@ -26,8 +26,8 @@ void softmax_gradient(const float* shares, const float* change, float gain, int 
   for (int i = 0; i < n; i++) out[i] = shares[i] * (change[i] - mean) * gain;
 }
 
-void swiglu_gradient(const Kernels& kernels, const float* gate, const float* x, const float* change, int n, float* by_gate,
-                     float* by_x) {
+void swiglu_gradient(const Kernels& kernels, const float* gate, const float* x, const float* change, int n,
+                     float* by_gate, float* by_x) {
   std::fill_n(by_x, n, 1.0f);
   kernels.sigmoid_gate(gate, by_x, 1, n, by_x);
   for (int i = 0; i < n; i++) {
@@ -37,7 +37,8 @@ void swiglu_gradient(const Kernels& kernels, const float* gate, const float* x, 
   }
 }
 
-void norm_gradient(const float* x, const float* weight, const float* change, float eps, int n, float* by_x, float* by_weight) {
+void norm_gradient(const float* x, const float* weight, const float* change, float eps, int n, float* by_x,
+                   float* by_weight) {
   const float gain = 1 / std::sqrt(dot(x, x, n) / n + eps);
   for (int i = 0; i < n; i++) by_weight[i] = change[i] * x[i] * gain;
   const float along = dot(by_weight, weight, n) * gain / n;
@@ -46,7 +47,8 @@ void norm_gradient(const float* x, const float* weight, const float* change, flo
 
 void adam(const AdamStep& given, float gain, const float* const before[4], float* const after[3], size_t first, int n) {
   const AdamStep step = given;
-  const float *weights = before[0] + first, *changes = before[1] + first, *means = before[2] + first, *squares = before[3] + first;
+  const float *weights = before[0] + first, *changes = before[1] + first, *means = before[2] + first,
+              *squares = before[3] + first;
   float *new_weights = after[0] + first, *new_means = after[1] + first, *new_squares = after[2] + first;
 #pragma GCC ivdep
   for (int i = 0; i < n; i++) {

@@ -22,7 +22,8 @@ class Pool {
   template <class Body>
   void run(int tasks, const Body& body) {
     if (tasks > 1 && threads() > 1)
-      share(tasks, &body, [](const void* body, int task, int thread) { (*static_cast<const Body*>(body))(task, thread); });
+      share(tasks, &body,
+            [](const void* body, int task, int thread) { (*static_cast<const Body*>(body))(task, thread); });
     else
       for (int task = 0; task < tasks; task++) body(task, 0);
   }

@@ -19,7 +19,8 @@ uint32_t mix(uint32_t bits) {
 float gumbel(uint32_t bits) { return -std::log(-std::log((float(bits >> 9) + 0.5f) * 0x1p-23f)); }
 
 // The token with the best noisy score among logits of at least `least`. `likeliest` is one of them.
-int draw(const Kernels& kernels, const float* logits, int n, int likeliest, float temperature, float least, uint64_t key) {
+int draw(const Kernels& kernels, const float* logits, int n, int likeliest, float temperature, float least,
+         uint64_t key) {
   auto bits_of = [&](uint32_t token) { return mix(mix(token ^ uint32_t(key)) + uint32_t(key >> 32)); };
   const float top = logits[likeliest];
   int winner = likeliest;
@@ -75,7 +76,8 @@ int sample(const Kernels& kernels, const float* logits, int n, const Filters& fi
 
   // The nucleus is never built. A winner that lies outside it is struck, with all below it, and the same
   // noise decides again. Each try leaves a random share of the mass, so there are few.
-  const float nucleus = filters.top_p < 1 ? filters.top_p * kernels.mass(logits, n, top, 1 / temperature, -INFINITY) : 0;
+  const float nucleus =
+      filters.top_p < 1 ? filters.top_p * kernels.mass(logits, n, top, 1 / temperature, -INFINITY) : 0;
   while (true) {
     int winner = draw(kernels, logits, n, likeliest, temperature, least, key);
     if (filters.top_p >= 1 || logits[winner] == top) return winner;

@@ -50,10 +50,12 @@ void make_matrix(Bound<Matrix>* self, const DeviceHandle& device, const mx::arra
   Arrays arrays{weight};
   if (quantized) {
     auto& [scales, biases, group, bits] = *quantized;
-    require(weight.dtype() == mx::uint32 && bits >= 2 && bits <= 8 && group > 0 && group % 32 == 0, "unsupported quantisation");
+    require(weight.dtype() == mx::uint32 && bits >= 2 && bits <= 8 && group > 0 && group % 32 == 0,
+            "unsupported quantisation");
     source.bits = bits, source.group = group, source.depth = source.depth * 32 / bits;
-    require(scales.size() * group == columns * source.depth && biases.size() == scales.size() && source.depth % group == 0,
-            "a weight's scales do not fit it");
+    require(
+        scales.size() * group == columns * source.depth && biases.size() == scales.size() && source.depth % group == 0,
+        "a weight's scales do not fit it");
     arrays.insert(arrays.end(), {scales, mx::astype(biases, scales.dtype())});
   }
   require(!bias || bias->size() == columns, "a bias does not fit its weight");
@@ -72,11 +74,12 @@ mx::array embed(const Bound<Matrix>& self, const mx::array& tokens) {
   mx::Shape shape = tokens.shape();
   shape.push_back(self.block->depth);
   mx::array ids = tokens.dtype() == mx::uint32 ? tokens : mx::astype(tokens, mx::int32);
-  return defer(self.device, {ids}, {{shape}}, [table = self.block, rows = ids.size()](Device& device, const Buffers& io) {
-    device.each_row(rows, 4 * table->depth, [&](size_t row, int) {
-      table->read_column(std::clamp(io.in<int32_t>(0)[row], 0, table->columns - 1), io.out() + row * table->depth);
-    });
-  })[0];
+  return defer(
+      self.device, {ids}, {{shape}}, [table = self.block, rows = ids.size()](Device& device, const Buffers& io) {
+        device.each_row(rows, 4 * table->depth, [&](size_t row, int) {
+          table->read_column(std::clamp(io.in<int32_t>(0)[row], 0, table->columns - 1), io.out() + row * table->depth);
+        });
+      })[0];
 }
 
 void add_residual(Arrays& inputs, const MaybeArray& residual, int rows, int columns) {
@@ -132,9 +135,10 @@ mx::array write_keys(const Bound<Attention>& self, const mx::array& x, const mx:
                      Arrays receipts, bool normed) {
   int rows = rows_of(x, self.block->depth);
   receipts.insert(receipts.begin(), {floats(x), turns});
-  return defer(self.device, std::move(receipts), {kReceipt},
-               [block = self.block, rows, spans = to_spans(*self.block, spans, rows, turns), normed](
-                   Device& device, const Buffers& io) { block->write(device, io.in(0), rows, io.in(1), spans, normed); })[0];
+  return defer(
+      self.device, std::move(receipts), {kReceipt},
+      [block = self.block, rows, spans = to_spans(*self.block, spans, rows, turns), normed](
+          Device& device, const Buffers& io) { block->write(device, io.in(0), rows, io.in(1), spans, normed); })[0];
 }
 
 int token_bytes(const Bound<Cache>& self) { return self.block->heads * self.block->entry_bytes; }
@@ -154,17 +158,20 @@ mx::array write_cache(const Bound<Cache>& self, int first, Arrays pieces, const 
     sizes.emplace_back(nullptr, rows_of(piece, token_bytes(self) / 4));
   }
   pieces.insert(pieces.end(), receipts.begin(), receipts.end());
-  return defer(self.device, std::move(pieces), {kReceipt}, [cache = self.block, first, sizes](Device& device, const Buffers& io) {
-    auto located = sizes;
-    for (size_t i = 0; i < located.size(); i++) located[i].first = io.in<byte>(i);
-    cache->write(device, first, located);
-  })[0];
+  return defer(self.device, std::move(pieces), {kReceipt},
+               [cache = self.block, first, sizes](Device& device, const Buffers& io) {
+                 auto located = sizes;
+                 for (size_t i = 0; i < located.size(); i++) located[i].first = io.in<byte>(i);
+                 cache->write(device, first, located);
+               })[0];
 }
 
-void make_delta(Bound<Delta>* self, const DeviceHandle& device, int key_heads, int value_heads, int key_dim, int value_dim,
-                const mx::array& filter, const mx::array& a_log, const mx::array& dt_bias, const NormParts& norm) {
-  Delta delta{key_heads,         value_heads,      key_dim,            value_dim,           filter.shape(0),
-              to_vector(filter), to_vector(a_log), to_vector(dt_bias), to_norm(norm).value()};
+void make_delta(Bound<Delta>* self, const DeviceHandle& device, int key_heads, int value_heads, int key_dim,
+                int value_dim, const mx::array& filter, const mx::array& a_log, const mx::array& dt_bias,
+                const NormParts& norm) {
+  Delta delta{key_heads,        value_heads,        key_dim,
+              value_dim,        filter.shape(0),    to_vector(filter),
+              to_vector(a_log), to_vector(dt_bias), to_norm(norm).value()};
   require(key_heads > 0 && value_heads % key_heads == 0 && delta.taps <= kMostTaps &&
               rows_of(filter, delta.channels()) == delta.taps && int(a_log.size()) == value_heads &&
               dt_bias.size() == a_log.size() && int(delta.norm.weight.size()) == value_dim,
@@ -211,8 +218,9 @@ void bind_blocks(nb::module_& module) {
               const Matrices& routers, int top_k, bool renormalize) {
              construct(self, (shared.empty() ? experts : shared).at(0).device, to_norm(norm),
                        shared.empty() ? std::nullopt : std::optional(to_swiglu(shared)),
-                       experts.empty() ? std::nullopt
-                                       : std::optional(Routing{to_swiglu(experts), unbind(routers), top_k, renormalize}));
+                       experts.empty()
+                           ? std::nullopt
+                           : std::optional(Routing{to_swiglu(experts), unbind(routers), top_k, renormalize}));
            })
       .def("__call__", map_rows<FeedForward>);
   nb::class_<Bound<Cache>>(module, "Cache")

@@ -61,7 +61,8 @@ class Deferred : public mx::Primitive {
     mx::cpu::get_command_encoder(stream()).dispatch(
         [device = device_, work = work_, buffers = std::move(buffers), scattered = std::move(scattered)]() mutable {
           Device::Turn turn(*device);
-          for (auto& input : scattered) buffers.inputs[input.index] = gather(*device, buffers.in<byte>(input.index), input);
+          for (auto& input : scattered)
+            buffers.inputs[input.index] = gather(*device, buffers.in<byte>(input.index), input);
           (*work)(*device, buffers);
         });
   }
@@ -96,7 +97,8 @@ mx::Shape with_width(const mx::array& x, int width) {
 }
 
 Storage storage_of(mx::Dtype dtype) {
-  require(dtype == mx::bfloat16 || dtype == mx::float16 || dtype == mx::float32, "expected bfloat16, float16 or float32");
+  require(dtype == mx::bfloat16 || dtype == mx::float16 || dtype == mx::float32,
+          "expected bfloat16, float16 or float32");
   return dtype == mx::bfloat16 ? Storage::bf16 : dtype == mx::float16 ? Storage::f16 : Storage::f32;
 }
 

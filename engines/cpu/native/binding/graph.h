@@ -48,7 +48,8 @@ enum class Layout { row_major, as_is };
 
 // `work` runs later on the stream's thread, where there is no GIL, so it must hold no Python object.
 using Work = std::function<void(Device&, const Buffers&)>;
-Arrays defer(DeviceRef device, Arrays inputs, const std::vector<Output>& outputs, Work work, Layout layout = Layout::row_major);
+Arrays defer(DeviceRef device, Arrays inputs, const std::vector<Output>& outputs, Work work,
+             Layout layout = Layout::row_major);
 
 // A pointer from Python holds the Python object. These are handles to the real owner instead.
 template <class T>

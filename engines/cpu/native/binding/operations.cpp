@@ -7,7 +7,6 @@
 namespace paceline {
 namespace {
 
-
 int width_of(const mx::array& x) { return x.ndim() ? x.shape(-1) : 0; }
 
 mx::Shape without_width(const mx::array& x) { return {x.shape().begin(), x.shape().end() - 1}; }
@@ -20,8 +19,8 @@ mx::array turns(const DeviceHandle& self, const mx::array& positions, const mx::
   Arrays inputs{mx::astype(positions, mx::int32), floats(inv_freq)};
   if (axes) inputs.push_back(mx::astype(*axes, mx::int32));
   return defer(self.owned, std::move(inputs), {{{rows, 2, pairs}}}, [=](Device& device, const Buffers& io) {
-    rope_turns(device, io.in<int32_t>(0), rows, io.in(1), io.inputs.size() > 2 ? io.in<int32_t>(2) : nullptr, pairs, scale,
-               io.out());
+    rope_turns(device, io.in<int32_t>(0), rows, io.in(1), io.inputs.size() > 2 ? io.in<int32_t>(2) : nullptr, pairs,
+               scale, io.out());
   })[0];
 }
 
@@ -34,13 +33,16 @@ mx::array normalize(const DeviceHandle& self, const mx::array& x, const MaybeArr
     require(!each || each->size() == width, "a norm's weights do not fit its input");
     inputs.push_back(each ? floats(*each) : inputs[0]);
   }
-  return defer(self.owned, std::move(inputs), {{x.shape()}}, [=, scaled = !!weight, shifted = !!bias](Device& device, const Buffers& io) {
-    const float *weights = scaled ? io.in(1) : nullptr, *biases = shifted ? io.in(2) : nullptr;
-    device.each_row(rows, width, [&](size_t row, int) {
-      if (centred) device.kernels.layer_norm(io.in(0) + row * width, weights, biases, eps, width, io.out() + row * width);
-      else device.kernels.rms_norm(io.in(0) + row * width, weights, eps, 1, width, io.out() + row * width);
-    });
-  })[0];
+  return defer(self.owned, std::move(inputs), {{x.shape()}},
+               [=, scaled = !!weight, shifted = !!bias](Device& device, const Buffers& io) {
+                 const float *weights = scaled ? io.in(1) : nullptr, *biases = shifted ? io.in(2) : nullptr;
+                 device.each_row(rows, width, [&](size_t row, int) {
+                   if (centred)
+                     device.kernels.layer_norm(io.in(0) + row * width, weights, biases, eps, width,
+                                               io.out() + row * width);
+                   else device.kernels.rms_norm(io.in(0) + row * width, weights, eps, 1, width, io.out() + row * width);
+                 });
+               })[0];
 }
 
 mx::array choose(const DeviceHandle& self, const mx::array& logits, float temperature, int64_t top_k, float top_p,
@@ -48,13 +50,14 @@ mx::array choose(const DeviceHandle& self, const mx::array& logits, float temper
   size_t width = width_of(logits), rows = rows_of(logits, width);
   require(temperature == 0 || keys.size() == rows, "each row of logits needs one key");
   Filters filters{temperature, top_k > 0 && size_t(top_k) < width ? int(top_k) : 0, top_p, min_p};
-  return defer(self.owned, {floats(logits)}, {{without_width(logits), mx::int32}}, [=](Device& device, const Buffers& io) {
-    auto* spare = device.scratch<Candidate>(size_t(device.pool.threads()) * 2 * filters.top_k);
-    device.each_row(rows, width, [&](size_t row, size_t thread) {
-      io.out<int32_t>()[row] = sample(device.kernels, io.in(0) + row * width, width, filters, temperature ? keys[row] : 0,
-                                      spare + thread * 2 * filters.top_k);
-    });
-  })[0];
+  return defer(self.owned, {floats(logits)}, {{without_width(logits), mx::int32}},
+               [=](Device& device, const Buffers& io) {
+                 auto* spare = device.scratch<Candidate>(size_t(device.pool.threads()) * 2 * filters.top_k);
+                 device.each_row(rows, width, [&](size_t row, size_t thread) {
+                   io.out<int32_t>()[row] = sample(device.kernels, io.in(0) + row * width, width, filters,
+                                                   temperature ? keys[row] : 0, spare + thread * 2 * filters.top_k);
+                 });
+               })[0];
 }
 
 Arrays top(const DeviceHandle& self, const mx::array& logits, size_t k) {
@@ -66,7 +69,8 @@ Arrays top(const DeviceHandle& self, const mx::array& logits, size_t k) {
     device.each_row(k ? rows : 0, width, [&](size_t row, int thread) {
       Candidate* best = spare + thread * 2 * k;
       select_best(device.kernels, io.in(0) + row * width, width, k, best);
-      for (size_t i = 0; i < k; i++) io.out<int32_t>(0)[row * k + i] = best[i].token, io.out(1)[row * k + i] = best[i].logit;
+      for (size_t i = 0; i < k; i++)
+        io.out<int32_t>(0)[row * k + i] = best[i].token, io.out(1)[row * k + i] = best[i].logit;
     });
   });
 }
@@ -74,7 +78,8 @@ Arrays top(const DeviceHandle& self, const mx::array& logits, size_t k) {
 mx::array log_total(const DeviceHandle& self, const mx::array& logits) {
   size_t width = width_of(logits), rows = rows_of(logits, width);
   return defer(self.owned, {floats(logits)}, {{without_width(logits)}}, [=](Device& device, const Buffers& io) {
-    device.each_row(rows, width, [&](size_t row, int) { io.out()[row] = logsumexp(device.kernels, io.in(0) + row * width, width); });
+    device.each_row(rows, width,
+                    [&](size_t row, int) { io.out()[row] = logsumexp(device.kernels, io.in(0) + row * width, width); });
   })[0];
 }
 
@@ -92,7 +97,9 @@ mx::array softmax(const DeviceHandle& self, const mx::array& x, float gain) {
 mx::array gelu(const DeviceHandle& self, const mx::array& x, bool exact) {
   size_t width = width_of(x), rows = rows_of(x, width);
   return defer(self.owned, {floats(x)}, {{x.shape()}}, [=](Device& device, const Buffers& io) {
-    device.each_row(rows, width, [&](size_t row, int) { device.kernels.gelu(io.in(0) + row * width, exact, width, io.out() + row * width); });
+    device.each_row(rows, width, [&](size_t row, int) {
+      device.kernels.gelu(io.in(0) + row * width, exact, width, io.out() + row * width);
+    });
   })[0];
 }
 
@@ -122,7 +129,8 @@ Arrays quantize(const DeviceHandle& self, const mx::array& weight, int group, in
       if (bits == 4) pack_nibbles(codes, count, packed);
     });
   };
-  Arrays parts = defer(self.owned, {weight}, {{with_width(weight, width_of(weight) * bits / 32), mx::uint32}, {groups}, {groups}}, work);
+  Arrays parts = defer(self.owned, {weight},
+                       {{with_width(weight, width_of(weight) * bits / 32), mx::uint32}, {groups}, {groups}}, work);
   return {parts[0], mx::astype(parts[1], weight.dtype()), mx::astype(parts[2], weight.dtype())};
 }
 
@@ -145,8 +153,8 @@ mx::array matmul(const DeviceHandle& self, const mx::array& a, const mx::array& 
           "matmul needs [..., M, K] and [..., K, N] with the same leading axes");
   mx::Shape shape = with_width(a, b.shape(-1));
   auto work = [shape, depth = a.shape(-1), exact](Device& device, const Buffers& io) {
-    gemm(device, matrices_of(io, 0, shape), matrices_of(io, 1, shape), shape[shape.size() - 2], depth, shape.back(), exact,
-         io.out());
+    gemm(device, matrices_of(io, 0, shape), matrices_of(io, 1, shape), shape[shape.size() - 2], depth, shape.back(),
+         exact, io.out());
   };
   return defer(self.owned, {floats(a), floats(b)}, {{shape}}, work, Layout::as_is)[0];
 }

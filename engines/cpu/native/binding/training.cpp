@@ -8,12 +8,14 @@ namespace {
 constexpr size_t kFlatRun = 16384;  // numbers in a task, where the shape does not matter
 
 void require_alike(const Arrays& arrays) {
-  for (auto& array : arrays) require(array.ndim() && array.shape() == arrays[0].shape(), "the arrays must have one shape");
+  for (auto& array : arrays)
+    require(array.ndim() && array.shape() == arrays[0].shape(), "the arrays must have one shape");
 }
 
 template <class Body>
 void each_run(Device& device, size_t size, const Body& body) {
-  device.pool.run(ceil_div(size, kFlatRun), [&](size_t task, int) { body(task * kFlatRun, std::min(kFlatRun, size - task * kFlatRun)); });
+  device.pool.run(ceil_div(size, kFlatRun),
+                  [&](size_t task, int) { body(task * kFlatRun, std::min(kFlatRun, size - task * kFlatRun)); });
 }
 
 mx::array softmax_where(const DeviceHandle& self, const mx::array& x, const mx::array& mask, float gain) {
@@ -22,7 +24,8 @@ mx::array softmax_where(const DeviceHandle& self, const mx::array& x, const mx::
   require(rows % period == 0, "the scores must hold whole copies of the mask");
   return defer(self.owned, {floats(x), mask}, {{x.shape()}}, [=](Device& device, const Buffers& io) {
     device.each_row(rows, width, [&](size_t row, int) {
-      masked_softmax(device.kernels, io.in(0) + row * width, io.in<bool>(1) + row % period * width, gain, width, io.out() + row * width);
+      masked_softmax(device.kernels, io.in(0) + row * width, io.in<bool>(1) + row % period * width, gain, width,
+                     io.out() + row * width);
     });
   })[0];
 }
@@ -30,11 +33,12 @@ mx::array softmax_where(const DeviceHandle& self, const mx::array& x, const mx::
 mx::array softmax_back(const DeviceHandle& self, const mx::array& shares, const mx::array& change, float gain) {
   require_alike({shares, change});
   const size_t width = shares.shape(-1), rows = rows_of(shares, width);
-  return defer(self.owned, {floats(shares), floats(change)}, {{shares.shape()}}, [=](Device& device, const Buffers& io) {
-    device.each_row(rows, width, [&](size_t row, int) {
-      softmax_gradient(io.in(0) + row * width, io.in(1) + row * width, gain, width, io.out() + row * width);
-    });
-  })[0];
+  return defer(
+      self.owned, {floats(shares), floats(change)}, {{shares.shape()}}, [=](Device& device, const Buffers& io) {
+        device.each_row(rows, width, [&](size_t row, int) {
+          softmax_gradient(io.in(0) + row * width, io.in(1) + row * width, gain, width, io.out() + row * width);
+        });
+      })[0];
 }
 
 Arrays swiglu_back(const DeviceHandle& self, const mx::array& gate, const mx::array& x, const mx::array& change) {
@@ -47,7 +51,8 @@ Arrays swiglu_back(const DeviceHandle& self, const mx::array& gate, const mx::ar
   return defer(self.owned, {floats(gate), floats(x), floats(change)}, {{x.shape()}, {x.shape()}}, work);
 }
 
-Arrays norm_back(const DeviceHandle& self, const mx::array& x, const mx::array& weight, const mx::array& change, float eps) {
+Arrays norm_back(const DeviceHandle& self, const mx::array& x, const mx::array& weight, const mx::array& change,
+                 float eps) {
   require_alike({x, change});
   const size_t width = weight.size(), rows = rows_of(x, width);
   auto work = [=](Device& device, const Buffers& io) {
@@ -66,12 +71,13 @@ mx::array sum_of_squares(const DeviceHandle& self, const mx::array& x) {
   return mx::sum(defer(self.owned, {floats(x)}, {{{int(ceil_div(x.size(), kFlatRun))}}}, work)[0], false);
 }
 
-Arrays adam_step(const DeviceHandle& self, Arrays before, const mx::array& gain, float rate, float first_beta, float second_beta,
-                 float eps, float keep) {
+Arrays adam_step(const DeviceHandle& self, Arrays before, const mx::array& gain, float rate, float first_beta,
+                 float second_beta, float eps, float keep) {
   require(before.size() == 4 && gain.size() == 1, "a step takes weights, gradients, two moments and one gain");
   require_alike(before);
   const mx::Shape shape = before[0].shape();
-  auto work = [size = before[0].size(), step = AdamStep{rate, first_beta, second_beta, eps, keep}](Device& device, const Buffers& io) {
+  auto work = [size = before[0].size(), step = AdamStep{rate, first_beta, second_beta, eps, keep}](Device& device,
+                                                                                                   const Buffers& io) {
     const float* const from[] = {io.in(0), io.in(1), io.in(2), io.in(3)};
     float* const to[] = {io.out(0), io.out(1), io.out(2)};
     each_run(device, size, [&](size_t at, int n) { adam(step, *io.in(4), from, to, at, n); });
