@@ -47,7 +47,7 @@ def test_no_request_that_the_schema_allows_or_forbids_gets_a_500(tiny):
                 quiet(given(operation.as_strategy(generation_mode=mode))(call))()
 
         print(f"{statuses.total()} requests: {dict(sorted(statuses.items()))}")
-        assert failures == []
+        assert not failures, f"{failures[:3]}\n{server.log()[-3000:]}"
         assert statuses[200] and statuses[400]
         assert server.status()["restarts"] == 0
         assert "Traceback" not in server.log()
