@@ -41,8 +41,9 @@ class Trial:
     notes: list[str] = field(default_factory=list)
 
     async def ask(self, body: Body, *, reuse: bool = False, **fields: object) -> Reply:
-        switch = {"enable_thinking": self.sizes.thinking}
-        defaults = {"temperature": 0, "seed": self.sizes.seed, "chat_template_kwargs": switch}
+        defaults: Body = {"temperature": 0, "seed": self.sizes.seed}
+        if not body.keys() & {"enable_thinking", "reasoning_effort"}:
+            defaults["chat_template_kwargs"] = {"enable_thinking": self.sizes.thinking}
         body = defaults | body | fields | {"cache_prompt": reuse}
         if self.sizes.temperature is not None:
             body["temperature"] = self.sizes.temperature
