@@ -144,7 +144,7 @@ class DFlashStudent:
         x = self._ends.embed(mx.array(tokens.ravel())).astype(mx.float32) * shape.embedding_scale
         earlier = self._heads.turn(batch.positions)
         turn = self._heads.turn(
-            (batch.anchors[:, None] + np.arange(shape.block_size, dtype=np.int32)).ravel()
+            (batch.anchors[:, None] + np.arange(shape.block_size)).astype(np.int32).ravel()
         )
         masks = {window: self._mask(batch, window) for window in {*shape.windows}}
         for index, window in enumerate(shape.windows):

@@ -52,7 +52,7 @@ def open_start(job: Job, path: Path) -> Checkpoint:
 def make_student(job: Job, model: Description) -> Student:
     sizes = sizes_of(model)
     try:
-        earlier = job.start and open_start(job, job.start)
+        earlier = open_start(job, job.start) if job.start else None
         if job.start:
             read_shortlist(job.start, sizes)
         if job.kind == "dflash":
