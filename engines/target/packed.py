@@ -50,7 +50,7 @@ class PackedTarget:
         while inner.layers:
             progress(f"loading layer {len(self._layers) + 1}")
             self._add(inner.layers.pop(0), rope, getattr(inner, "sliding_window", None), kv_bits)
-            mx.clear_cache()
+        mx.clear_cache()  # only now: reading each layer into the last one's buffers loads three times faster
         self.token_bytes = sum(attention.token_bytes for attention in self._attentions)
         self.fixed_bytes = sum(array.nbytes for array in self.new_state().recurrent())
 
