@@ -31,4 +31,4 @@ def doctor(
         lines = [*finding.text.splitlines(), *([f"Fix: {finding.fix}"] if finding.fix else [])]
         typer.echo(f"{level}{finding.topic:10}" + f"\n{'':18}".join(lines))
     typer.echo(f"\n{levels.count('error')} error(s), {levels.count('warning')} warning(s)")
-    raise typer.Exit("error" in levels)
+    raise typer.Exit(1 if "error" in levels else 0)

@@ -1,0 +1,90 @@
+"""`paceline chat`, and the image's health check, against real servers."""
+
+import os
+import pty
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import TIMEOUT_S, serve
+
+ANSWER = "<think>\nA greeting.\n</think>\n\nGood day!"
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serve("--model", tiny.scripted(ANSWER, name="polite"), "--api-key", "secret") as running:
+        yield running
+
+
+def test_it_finds_the_running_server_and_prints_only_the_answer(paceline, server, monkeypatch):
+    monkeypatch.setenv("PACELINE_PORT", server.url.rpartition(":")[2])
+    result = paceline("chat", "--api-key", "secret", stdin="Hello")
+    assert (result.status, result.out) == (0, "Good day!\n")
+    assert "A greeting." in result.err and "tokens/s" in result.err and "Starting" not in result.err
+
+
+def test_mistakes_are_named(paceline, server):
+    assert "API key is missing" in paceline("chat", "--url", server.url, "Hi").err
+    unknown = paceline("chat", "--url", server.url, "--api-key", "secret", "--model", "rude", "Hi")
+    assert unknown.status == 2 and "Available: polite" in unknown.err
+    assert "prompt is empty" in paceline("chat", "--url", server.url).err
+    assert "do not apply" in paceline("chat", "--url", server.url, "--quantize", "4", "Hi").err
+
+
+def test_a_conversation_with_its_own_server_survives_ctrl_c(home, tiny):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "paceline", "chat", "--model", tiny.scripted(ANSWER, name="polite")]
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, start_new_session=True)
+    os.close(theirs)
+
+    def until(pattern):
+        seen = ""
+        while not (found := re.search(pattern + r".*> $", seen, re.DOTALL)):
+            assert select.select([ours], [], [], TIMEOUT_S)[0], seen
+            seen = re.sub(r"\x1b\[[?\d]*[a-z]", "", seen + os.read(ours, 4096).decode())
+        return found
+
+    def send(line, expected):
+        os.write(ours, line.encode() + b"\n")
+        return until(expected)
+
+    try:
+        port = int(until(r"polite at http://127.0.0.1:(\d+)")[1])
+        send("Hello\\\nthere", r"A greeting.*Good day!.*tokens")
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
+        os.write(ours, b"\n")  # readline sees a signal that came just before its wait only with a key
+        until("leaves")
+        send("Again", r"Good day!.*tokens")
+        send("/clear", "Cleared")
+        os.write(ours, b"/exit\n")
+        while select.select([ours], [], [], 0.05)[0] and process.poll() is None:
+            try:
+                os.read(ours, 4096)
+            except OSError:  # the terminal has closed
+                break
+        assert process.wait(TIMEOUT_S) == 0
+    finally:
+        process.kill()
+        os.close(ours)
+    socket.create_server(("127.0.0.1", port)).close()  # its server has gone
+
+
+def test_the_health_check_needs_no_key_and_fails_without_a_server(server):
+    script = Path(__file__).parents[2] / "docker" / "healthcheck.py"
+
+    def status(port):
+        return subprocess.run(
+            [sys.executable, script], env=os.environ | {"PACELINE_PORT": str(port)}
+        ).returncode
+
+    assert status(server.url.rpartition(":")[2]) == 0
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        assert status(silent.getsockname()[1]) == 1
