@@ -1,6 +1,7 @@
 """What to tell somebody who names a GGUF model as a target."""
 
 import re
+from pathlib import Path
 
 # From the end: the extension, a shard's number, the quantisation, and a repository's -GGUF.
 _TAIL = re.compile(
@@ -21,4 +22,6 @@ def gguf_advice(name: str) -> str:
 
 
 def names_gguf(location: str) -> bool:
-    return bool(re.search(r"[-_.]gguf(:[\w.-]+)?/?$", location, re.IGNORECASE))
+    """By its name, so that nothing is downloaded first. A folder that holds safetensors is not one."""
+    named = re.search(r"[-_.]gguf(:[\w.-]+)?/?$", location, re.IGNORECASE)
+    return bool(named) and not any(Path(location).glob("*.safetensors"))

@@ -84,6 +84,11 @@ _REASONS = {
     "see wired_memory": "mlock lm load-mode",
 }
 _WHY = {key: reason for reason, keys in _REASONS.items() for key in keys.split()}
+# Options that mean something only beside others, and have functions of their own.
+_TOGETHER = {
+    *("model", "hf-repo", "kv-unified", "cache-type-k", "cache-type-v", "chat-template-kwargs"),
+    *("spec-type", "spec-draft-model", "spec-draft-hf"),
+}
 _SHARED = "*"
 
 Options = dict[str, Pair]  # by the option's name
@@ -200,13 +205,6 @@ def _translate(options: Options) -> Table:
             parsed = json.loads(arguments.value)
         table.carry_template_arguments(_label(arguments), parsed)
     return table
-
-
-# Options that mean something only beside others, and are read below or in `_locate`.
-_TOGETHER = {
-    *("model", "hf-repo", "kv-unified", "cache-type-k", "cache-type-v", "chat-template-kwargs"),
-    *("spec-type", "spec-draft-model", "spec-draft-hf"),
-}
 
 
 def _context(options: Options, table: Table) -> None:

@@ -51,7 +51,7 @@ def import_omlx(text: str, folder: Path) -> Imported:
     models = document.get("models")
     if not isinstance(models, dict):
         raise ConfigError("it has no object `models`; oMLX keeps that in model_settings.json")
-    if document.get("version", _VERSION) != _VERSION:
+    if document.get("version", _VERSION) not in (_VERSION, str(_VERSION)):
         raise ConfigError(f"its version is {document['version']!r:.40}, and this release reads {_VERSION}")
     if not models:
         raise ConfigError("it holds no settings")
@@ -118,6 +118,8 @@ def _translate(name: str, settings: dict[str, Any]) -> Table:
         if key.endswith("_enabled") and value is False and key not in _SWITCHES
     ]
     for key, value in settings.items():
+        if isinstance(value, float) and value.is_integer():  # it stores bits as 4.0
+            value = int(value)
         if key in _SWITCHES and not isinstance(value, bool):
             table.left[key] = f"{value!r:.80} is neither true nor false"
         elif key == "mtp_enabled" and not value:
@@ -125,13 +127,14 @@ def _translate(name: str, settings: dict[str, Any]) -> Table:
         elif key.startswith(tuple(idle)):
             table.left[key] = _OFF
         elif key in _PLAIN:
-            whole = isinstance(value, float) and value.is_integer()  # it stores bits as 4.0
-            table.carry(key, _PLAIN[key], int(value) if whole else value)
+            table.carry(key, _PLAIN[key], value)
         elif key in _LISTS:
             if value != name:
                 table.carry(key, _LISTS[key], [value])
+        elif key in _BLOCKS and type(value) is int and value > 1:
+            table.carry(key, "draft_max_tokens", value - 1)
         elif key in _BLOCKS:
-            table.carry(key, "draft_max_tokens", value - 1 if type(value) is int else [value])
+            table.left[key] = f"{value!r:.80} is not a whole number above 1"
         elif key not in (*_SWITCHES, "is_default", "chat_template_kwargs"):
             why = next((reason for start, reason in _WHY.items() if key.startswith(start)), NO_EQUIVALENT)
             table.left[key] = _OFF if value is False else why

@@ -40,9 +40,11 @@ def import_file(
     _check_files(imported, _replace_targets(imported, use or []))
 
     if output is None:
-        typer.echo(imported.toml(), nl=False)
+        typer.echo(imported.toml().encode(), nl=False)  # TOML is UTF-8 in any locale
     else:
         try:
+            if not output.parent.exists():
+                output.parent.mkdir(parents=True)
             with output.open("x", encoding="utf-8") as stream:
                 stream.write(imported.toml())
         except FileExistsError:
@@ -52,8 +54,8 @@ def import_file(
     usable = sum(model.problem is None for model in imported.models.values())
     summary = f"Imported {usable} of {len(imported.models)} models{f' to {output}' if output else ''}."
     if usable < len(imported.models):
-        summary += " For each of the others, add --use NAME=HUB_ID_OR_FOLDER, or give its section a path."
-    typer.echo(f"\n{imported.report()}\n\n{summary}".replace("\n\n\n", "\n"), err=True)
+        summary += " For the rest, add --use NAME=HUB_ID_OR_FOLDER."
+    typer.echo("\n" + "\n\n".join(filter(None, (imported.report(), summary))), err=True)
 
 
 def _replace_targets(imported: "Imported", choices: list[str]) -> set[str]:

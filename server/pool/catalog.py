@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paceline.config.checkpoint import Checkpoint, CheckpointError, read_checkpoint
+from paceline.config.gguf import gguf_advice, names_gguf
 from paceline.config.load import nearest
 from paceline.config.settings import ConfigError, Defaults, ModelOptions, ModelSettings, Settings
 from paceline.server.errors import ApiError
@@ -43,7 +44,7 @@ def default_model() -> str:
 
 def _describe_drafter(name: str, checkpoint: Checkpoint) -> str:
     if checkpoint.path.is_file():
-        return f"{name} is a GGUF file; only drafters are read from GGUF, so name an MLX or safetensors model"
+        return gguf_advice(name)
     return (
         f"{name} is {_DRAFTERS[checkpoint.kind]}, not a model that can answer:"
         " serve its target model, with this as the --draft-model"
@@ -132,6 +133,8 @@ class Catalog:
         return self._found.get(location) or self._fetch(location)
 
     def _add_named(self, name: str, section: ModelSettings) -> None:
+        if names_gguf(section.path or name):
+            raise ConfigError(gguf_advice(section.path or name))
         if section.path is None and name not in self._found and not hub.is_hub_id(name):
             close = nearest(name, self._found)
             hint = f"; the nearest model found is {close}" if close else ""

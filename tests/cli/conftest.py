@@ -24,9 +24,11 @@ def home(tmp_path, monkeypatch):
 def paceline(home, monkeypatch, capsys):
     """Runs the program in this process, which saves a second of imports each time."""
 
-    def run(*words, stdin=""):
+    def run(*words, stdin="", tty=False):
         monkeypatch.setattr(sys, "argv", ["paceline", *map(str, words)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        monkeypatch.setattr(
+            sys, "stdin", SimpleNamespace(buffer=io.BytesIO(stdin.encode()), isatty=lambda: tty)
+        )
         with pytest.raises(SystemExit) as ended:
             main()
         out, err = capsys.readouterr()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from paceline.server.evals.client import Endpoint
 from tests.support.server import TIMEOUT_S, serve
 
 ANSWER = "<think>\nA greeting.\n</think>\n\nGood day!"
@@ -36,6 +37,23 @@ def test_mistakes_are_named(paceline, server):
     assert unknown.status == 2 and "Available: polite" in unknown.err
     assert "prompt is empty" in paceline("chat", "--url", server.url).err
     assert "do not apply" in paceline("chat", "--url", server.url, "--quantize", "4", "Hi").err
+
+
+def test_turns_are_remembered_until_cleared(paceline, server, monkeypatch):
+    sent, ask = [], Endpoint.ask
+    monkeypatch.setattr(
+        Endpoint, "ask", lambda self, body, watch: sent.append(body) or ask(self, body, watch)
+    )
+    typed = iter(["One", "/think on", "/etc/hosts", "/clear", "Three", "/exit"])
+    monkeypatch.setattr("builtins.input", lambda _: next(typed))
+    result = paceline("chat", "--url", server.url, "--api-key", "secret", "--system", "Be kind", tty=True)
+    assert result.status == 0
+    assert [[message["content"] for message in body["messages"]] for body in sent] == [
+        ["Be kind", "One"],
+        ["Be kind", "One", "Good day!", "/etc/hosts"],
+        ["Be kind", "Three"],
+    ]
+    assert "chat_template_kwargs" not in sent[0] and sent[1]["chat_template_kwargs"]["enable_thinking"]
 
 
 def test_a_conversation_with_its_own_server_survives_ctrl_c(home, tiny):

@@ -52,6 +52,11 @@ def test_pull_goes_on_after_a_failure_and_never_fetches_gguf(paceline, cache):
     assert "Cannot download owner/absent" in result.err and "mlx-community/Big-4bit" in result.err
 
 
+def test_serving_a_gguf_repository_says_what_to_use_instead(paceline, cache):
+    result = paceline("serve", "--model", "owner/Big-GGUF")
+    assert result.status == 2 and "mlx-community/Big-4bit" in result.err
+
+
 def test_models_lists_a_damaged_folder_with_the_reason(paceline, home, cache, tiny):
     shutil.copytree(tiny.moe, home / "all" / "whole")
     shutil.copytree(tiny.moe, home / "all" / "half", ignore=shutil.ignore_patterns("*.safetensors"))
