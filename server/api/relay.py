@@ -23,7 +23,7 @@ Json = dict[str, Any]
 class SingleBody(GenerationBody):
     """The sampling fields of chat completions, which are accepted in every dialect."""
 
-    n: Literal[1] = Field(1, description="This dialect has one choice.")
+    n: Literal[1] = Field(default=1, description="This dialect has one choice.")
 
 
 class Writer(Protocol):

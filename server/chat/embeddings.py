@@ -6,6 +6,7 @@ So clients take turns, and a crash costs only the batch that was running.
 import asyncio
 import secrets
 import time
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class Embedded:
     tokens: int
 
     def as_lists(self) -> list[list[float]]:
-        return [memoryview(vector).cast("f").tolist() for vector in self.vectors]
+        return [array("f", vector).tolist() for vector in self.vectors]
 
 
 async def embed(

@@ -4,7 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from paceline.server.api.relay import unreadable, warn_skipped
 from paceline.server.chat import Call, Image, Message
@@ -63,7 +63,7 @@ def turn_messages(role: Literal["user", "assistant"], content: object, where: st
     return [*results, Message(role, tuple(parts), reasoning=reasoning, calls=tuple(calls))]
 
 
-def _blocks(content: object, where: str) -> Iterator[tuple[str, object]]:
+def _blocks(content: object, where: str) -> Iterator[tuple[str, Any]]:
     if isinstance(content, list):
         yield from ((f"{where}[{index}]", block) for index, block in enumerate(content))
     elif content is not None:
@@ -74,7 +74,7 @@ def _parts(content: object, where: str) -> list[str | Image]:
     return [part for place, block in _blocks(content, where) for part in _part(block, place)]
 
 
-def _part(block: object, where: str) -> list[str | Image]:
+def _part(block: Any, where: str) -> list[str | Image]:
     match block:
         case str(text) | {"type": "text", "text": str(text)}:
             return [text]

@@ -24,7 +24,7 @@ _REFUSED = {
 class Options(SingleBody):
     model_config = ConfigDict(extra="allow")
 
-    num_predict: int = Field(-1, ge=-2, description="Below 1 is no limit.")
+    num_predict: int = Field(default=-1, ge=-2, description="Below 1 is no limit.")
     num_ctx: int | None = None
 
     def translate(self, served: Served) -> ChatRequest:
@@ -41,7 +41,7 @@ class Options(SingleBody):
 
 class AnswerBody(LoadingBody):
     stream: bool = True
-    options: Options = Field(default_factory=Options)
+    options: Options = Field(default_factory=lambda: Options.model_validate({}))
     format: Literal["", "json"] | Schema = ""
     think: StrictBool | Effort | None = None
     logprobs: bool = False

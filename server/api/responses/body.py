@@ -24,7 +24,7 @@ _REFUSED = {
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
-    definition: Schema | None = Field(None, alias="schema")
+    definition: Schema | None = Field(default=None, alias="schema")
 
     def answer_schema(self) -> Schema | None:
         if self.type == "json_schema" and self.definition is None:
@@ -43,7 +43,7 @@ class TextOptions(Body):
 class Reasoning(Body):
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
-        None, description="If one is asked for, the whole reasoning is given as the summary."
+        default=None, description="If one is asked for, the whole reasoning is given as the summary."
     )
 
 

@@ -39,7 +39,7 @@ class Store:
             warn_skipped("field", "store", "a conversation is larger than response_store_bytes")
             return
         self._entries[response["id"]] = entry
-        self._owners |= dict.fromkeys(entry.item_ids, response["id"])
+        self._owners |= dict.fromkeys(entry.item_ids, str(response["id"]))
         self.size += entry.size
         while self.size > self._limit:
             self.delete(next(iter(self._entries)))

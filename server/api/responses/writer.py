@@ -108,7 +108,7 @@ class ResponseWriter:
         return {"id": _id("fc"), "type": "function_call", "arguments": "", **call}
 
     def _open(self, block: Block) -> Iterator[Json]:
-        item = self._new_item(block) | {"status": "in_progress"}
+        item: Json = self._new_item(block) | {"status": "in_progress"}
         self._output.append(item)
         yield self._event("output_item.added", output_index=block.index, item=item)
         if prose := self._prose.get(block.kind):

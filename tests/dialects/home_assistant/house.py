@@ -116,14 +116,14 @@ async def obeys(hass, lamps, agent, words, name, on):
     """Every light starts in the other state. The command is right if its own light changes, and no other."""
     for lamp in lamps.values():
         lamp.put(not on)
-    began = time.monotonic()
-    result = await conversation.async_converse(hass, words, None, core.Context(), agent_id=agent)
+    began, context = time.monotonic(), core.Context()
+    result = await conversation.async_converse(hass, words, None, context, agent_id=agent)
     seconds = time.monotonic() - began
     changed = [
         other for other, lamp in lamps.items() if (hass.states.get(lamp.entity_id).state == "on") == on
     ]
     with (
-        chat_session.async_get_chat_session(hass, result.conversation_id) as session,
+        chat_session.async_get_chat_session(hass, result.conversation_id, context=context) as session,
         conversation.async_get_chat_log(hass, session) as log,
     ):
         calls = [call for content in log.content for call in getattr(content, "tool_calls", None) or ()]
@@ -155,6 +155,7 @@ async def main(url, key, model, count, folder):
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.ERROR)
+    logging.getLogger("asyncio").disabled = True  # at exit, it complains of streams that the client left open
     sys.addaudithook(loopback_only)
     with (
         patch("homeassistant.components.network.util.async_get_source_ip", return_value="127.0.0.1"),
