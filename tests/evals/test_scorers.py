@@ -63,6 +63,7 @@ def test_a_letter_is_read_only_where_one_is_given(reply, letter):
         ("The answer is -5.", "-5"),
         ("She lost -$12", "-12"),
         ("The answer is 30 + 12 = 42.", "42"),
+        ("The answer is 55 litres / 11 pails = 5 litres.", "5"),
         ("#### 1. First step\nShe has 6 left.", "6"),
         ("That leaves 16-3", "3"),
         ("About .5", ".5"),

@@ -27,7 +27,7 @@ NUMBER = r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d)
 STATED_NUMBER = (
     re.compile(rf"####\s*\$?({NUMBER})(?!\d|\.\d|\.? +[A-Z])"),  # "#### 1. Step" is a heading
     re.compile(rf"\\boxed\{{[^\d}}-]*({NUMBER})"),
-    re.compile(rf"(?i:answer)(?: is)?:?\s*\$?({NUMBER})(?![\d.,]*\s*[-+x/=\u00d7]\s*\$?\d)"),
+    re.compile(rf"(?i:answer)(?: is)?:?\s*\$?({NUMBER})(?!(?:[^\n.]|\.\d)*=\s*\$?\d)"),  # not a sum's start
     re.compile(f"({NUMBER})"),
 )
 
