@@ -24,10 +24,11 @@ STATED_LETTER = (
 LETTER_LINE = re.compile(r"(?i:option )?\(?(?:([A-Z])(?:[.):\u3002\u3001]|\s*$| is\b| -)|([a-z])(?:\)|\.?$))")
 
 NUMBER = r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+GOES_ON = r"[\d.,]*/\d|(?:[^\n.]|\.\d)*=\s*\$?\d"  # the number only starts a fraction or a sum
 STATED_NUMBER = (
     re.compile(rf"####\s*\$?({NUMBER})(?!\d|\.\d|\.? +[A-Z])"),  # "#### 1. Step" is a heading
     re.compile(rf"\\boxed\{{[^\d}}-]*({NUMBER})"),
-    re.compile(rf"(?i:answer)(?: is)?:?\s*\$?({NUMBER})(?!(?:[^\n.]|\.\d)*=\s*\$?\d)"),  # not a sum's start
+    re.compile(rf"(?i:answer)(?: is)?:?\s*\$?({NUMBER})(?!{GOES_ON})"),
     re.compile(f"({NUMBER})"),
 )
 
