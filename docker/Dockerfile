@@ -18,20 +18,22 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
 COPY . .
-# mlx-vlm requires OpenCV for video and segmentation. Paceline never imports it, and it needs libGL.
+# What mlx-vlm requires for video and audio is a third of the size, and OpenCV would need libGL too.
 # An install survives kernels that fail to compile; the last line makes sure that an image does not.
 RUN python3 -m venv /opt/paceline \
     && pip install --no-cache-dir --constraint constraints.txt . \
-    && pip uninstall --yes opencv-python \
+    && pip uninstall --yes opencv-python mlx-audio miniaudio sounddevice scipy \
+    && rm -r /opt/paceline/lib/*/site-packages/pandas/tests /opt/paceline/lib/*/site-packages/pyarrow/tests \
     && python -P -c "from paceline.engines.cpu import load_backend; load_backend()"
 
 
 FROM build AS build-cuda
 # MLX's CPU and CUDA packages both own mlx/lib/libmlx.so, so one must go before the other comes.
-# constraints.txt pins the version.
+# MLX compiles kernels as it runs, and does not itself require the package that holds CUDA's headers.
+# constraints.txt pins MLX.
 # hadolint ignore=DL3013
 RUN pip uninstall --yes mlx-cpu \
-    && pip install --no-cache-dir --constraint constraints.txt "mlx[cuda12]"
+    && pip install --no-cache-dir --constraint constraints.txt "mlx[cuda12]" "nvidia-cuda-runtime-cu12==12.9.*"
 
 
 FROM base AS runtime
