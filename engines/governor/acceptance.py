@@ -55,11 +55,11 @@ class Acceptance:
         first = self._by_position[0]
         rate = first.towards(0, 0)
         # The benefit of the doubt, since a parked drafter is slow to clear its name.
-        chances, alive = [], 1 + 0.5 * ((1 - rate) / (rate * first.trials + 1)) ** 0.5
+        chances, alive = [], 1 + 0.5 * (max(1 - rate, 0) / (rate * first.trials + 1)) ** 0.5
         for position in range(depth):
             if 0 < position < len(self._by_position):
                 rate = self._by_position[position].towards(rate, 8)
-            alive *= rate
+            alive = min(alive * rate, 1.0)
             chances.append(alive)
         return chances
 
@@ -83,13 +83,13 @@ class Acceptance:
         chances = self.expected(len(draft.tokens))
         mean = sum(chances)
         variance = sum((2 * position + 1) * chance for position, chance in enumerate(chances)) - mean**2
-        surprise = min(max((hits - mean) / (variance + 0.1) ** 0.5, -2.5), 2.5)
+        surprise = min(max((hits - mean) / (max(variance, 0) + 0.1) ** 0.5, -2.5), 2.5)
         self._better = max(0.0, self._better + surprise - _TOLERATED)
         self._worse = max(0.0, self._worse - surprise - _TOLERATED)
         return max(self._better, self._worse) > _ALARM
 
     def _forget(self) -> None:
-        kept = min(1.0, _KEPT_AT_ALARM / self._drafts)
+        kept = _KEPT_AT_ALARM / max(self._drafts, _KEPT_AT_ALARM)
         for rate in (*self._by_position, *self._by_level.values(), *self._by_both.values()):
             rate.fade(kept)
         self._drafts *= kept

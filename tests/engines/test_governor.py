@@ -4,7 +4,7 @@ from itertools import pairwise
 from statistics import mean
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.engines.governor import GRAMMAR, LOOKUP, Draft, Governor, Row
@@ -91,6 +91,25 @@ def test_each_row_of_a_batch_gets_its_own_width():
     copying, forced, plain = governor.choose(rows)
     assert copying.width > 10
     assert (forced.draft.source, forced.width, plain.width) == (GRAMMAR, 3, 0)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 0.5, 1]), st.sampled_from([1, 2, 200]), st.integers(1, 60)), max_size=4
+    ),
+    st.sampled_from([1, 15]),
+    st.sampled_from([1, 63]),
+)
+def test_any_history_gives_widths_within_bounds(spells, depth, most):
+    run = Run(Machine(FLAT.verify, FLAT.draft, depth), most=most)
+    for rate, batch, tokens in spells:
+        assert run.answer(tokens, rate, batch=batch) > 0
+    assert all(0 <= width <= min(depth, most) for width in run.widths)
+
+
+def test_a_drafter_that_is_always_right():
+    assert Run(FLAT).answer(8000, 1) > 0.93 * FLAT.best_fixed_speed(1)
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.floats(1e-4, 10)), max_size=60), st.integers(0, 30))

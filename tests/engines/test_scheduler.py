@@ -99,7 +99,7 @@ def test_deterministic_runs_one_request_at_a_time_and_reuses_nothing(tiny):
 
 
 class Waits:
-    """Counts the times that the host waits for the device, and those when the device has nothing more to do."""
+    """Counts the host's waits for the device, and those in which the device has nothing more to do."""
 
     def __init__(self, monkeypatch):
         self.count = self.queued = self.idle = 0
@@ -147,9 +147,9 @@ def test_plain_steps_are_queued_before_the_last_is_read(tiny, monkeypatch):
 
 def test_the_lazy_graph_stays_bounded_beside_parked_drafters(tiny, tmp_path):
     """Field case 13."""
-    rig = Rig(tiny.hybrid, tiny.dflash(tiny.hybrid), tiny.mtp(tiny.hybrid))
-    answer, sizes = rig.submit(request(max_tokens=2000)), []
-    for count in (100, 1500):
+    rig = Rig(tiny.hybrid, tiny.dflash(tiny.hybrid), tiny.mtp(tiny.hybrid), max_context=32768, threads=1)
+    answer, sizes = rig.submit(request(max_tokens=20_100)), []
+    for count in (100, 20_000):
         rig.until(lambda count=count: len(answer.tokens) >= count)
         context = rig.scheduler._running[0].context
         arrays = context.state.arrays() + [
@@ -157,7 +157,7 @@ def test_the_lazy_graph_stays_bounded_beside_parked_drafters(tiny, tmp_path):
         ]
         mx.export_to_dot(str(tmp_path / "graph"), *arrays)
         sizes.append((tmp_path / "graph").read_text().count("shape=rectangle"))
-        assert all(len(one.features._chunks) < 70 for one in context.sessions.values())
+        assert all(len(one.features._chunks) < 130 for one in context.sessions.values())
     assert max(sizes) < 300
 
 
