@@ -14,6 +14,7 @@ from pathlib import Path
 
 from paceline.engines.cache import entry as entries
 from paceline.engines.cache.entry import FORMAT_VERSION, Entry
+from paceline.engines.prompt import Keys
 
 _SUFFIX = ".prefix"
 _BACKLOG_BYTES = 2**30  # waiting to be written; entries beyond it stay in memory only
@@ -29,6 +30,7 @@ class DiskCache:
         self._room = 0  # bytes that may be written before the folders are measured again
         self._failing = False
         self.names: set[str] = set()  # written or about to be; another worker may have removed some
+        self._seen: dict[str, tuple[Keys, set[str]]] = {}  # the keys and owners of those read or written
         try:
             self._make_folder()
             self.names = {file.stem for file in self._folder.glob(f"*{_SUFFIX}")}
@@ -58,14 +60,26 @@ class DiskCache:
         with contextlib.suppress(OSError):
             entry = entries.decode(f"{self._folder.name}/{name}", self._path(name).read_bytes())
         if entry is None:
-            self.names.discard(name)  # so it is written anew
+            self._forget(name)  # so it is written anew
+        else:
+            self._seen[name] = (entry.keys, set(entry.parts))
         return entry
+
+    def keys_of(self, name: str, owners: set[str]) -> Keys | None:
+        """Of a block that is known to be sound and to have those owners' parts. This reads nothing."""
+        keys, held = self._seen.get(name, (None, set()))
+        return keys if owners <= held else None
+
+    def _forget(self, name: str) -> None:
+        self.names.discard(name)
+        self._seen.pop(name, None)
 
     def write(self, name: str, entry: Entry) -> None:
         size = entry.nbytes
         if size < self._capacity and self._queued_bytes - self._done_bytes + size <= _BACKLOG_BYTES:
             self._queued_bytes += size
             self.names.add(name)
+            self._seen[name] = (entry.keys, set(entry.parts))
             self._jobs.put(
                 partial(self._write, name, entries.pieces(f"{self._folder.name}/{name}", entry), size)
             )
@@ -100,7 +114,7 @@ class DiskCache:
             self._room -= size
             self._failing = False
         except OSError as error:
-            self.names.discard(name)
+            self._forget(name)
             self._fail(error)
             with contextlib.suppress(OSError):
                 partial_file.unlink()
@@ -124,4 +138,4 @@ class DiskCache:
             path.unlink(missing_ok=True)
             excess -= size
             if path.parent == self._folder:
-                self.names.discard(path.stem)
+                self._forget(path.stem)

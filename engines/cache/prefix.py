@@ -5,7 +5,8 @@ by a digest of everything up to and including its first token; where two prefixe
 the second simply begins a block of its own there. That makes a radix tree out of a flat table, which
 is the same in memory and on disk.
 
-Recurrent state cannot be cut to a length, so a hybrid model resumes only at a snapshot.
+Recurrent state cannot be cut to a length, so a hybrid model resumes only at a snapshot, or at the very
+end of a recent request.
 """
 
 import hashlib
@@ -25,6 +26,7 @@ from paceline.engines.target.base import Target
 
 _BLOCK = 256  # tokens
 _SPARES = 2
+_SPARE_SHARE = 0.25  # of the budget; the latest spare, if no larger, displaces older prefixes
 _WORTH_WRITING = 128  # tokens since the last snapshot on disk; fewer are quicker to compute than to store
 
 
@@ -78,8 +80,10 @@ class PrefixCache:
 
     @property
     def nbytes(self) -> int:
-        spare = sum(len(one.keys) * self._token_bytes + self._target.fixed_bytes for one in self._spares)
-        return self._entry_bytes + spare
+        return self._entry_bytes + sum(map(self._spare_bytes, self._spares))
+
+    def _spare_bytes(self, spare: _Spare) -> int:
+        return len(spare.keys) * self._token_bytes + self._target.fixed_bytes
 
     def _get(self, name: str, *, disk: bool) -> Entry | None:
         if name in self._entries:
@@ -123,6 +127,9 @@ class PrefixCache:
                 if snapshot := self._get(name, disk=True):
                     length, recurrent, used = found, snapshot.parts[TARGET], {name: snapshot}
                     break
+            for spare in self._spares:  # an agent's next turn holds the whole answer, its thinking too
+                if length < len(spare.keys) == _common(spare.keys, keys[:-1]):
+                    length, recurrent = len(spare.keys), spare.context.state.recurrent()
         context = self._take_spare(keys[:length])
         if length:
             have = context.state.length
@@ -164,9 +171,15 @@ class PrefixCache:
         room = self._budget - sum(entry.nbytes for entry in blocks.values()) - self._target.fixed_bytes
         while start < end and (room > 0 or self.disk):
             stop = min(end, (start // _BLOCK + 1) * _BLOCK)
-            name, entry = digests.of(start + 1), Entry(keys[start:stop].copy(), context.read(start, stop))
+            name = digests.of(start + 1)
+            stored = self.disk.keys_of(name, self._owners) if self.disk else None
+            same = 0 if stored is None else _common(stored, keys[start:stop])
+            if same and room <= 0:  # or each turn would write again all that memory cannot hold
+                found, start = start + same if found == start else found, start + same
+                continue
+            entry = Entry(keys[start:stop].copy(), context.read(start, stop))
             mx.eval(entry.arrays)
-            if self.disk:
+            if self.disk and same < stop - start:
                 self.disk.write(name, entry)
             if (room := room - entry.nbytes) >= 0:
                 fresh[name] = entry
@@ -198,7 +211,11 @@ class PrefixCache:
                 self._entry_bytes += size
         if self.disk:
             self.disk.touch(entries)
-        while self._entry_bytes > self._budget:
+        spare = self._spare_bytes(self._spares[-1]) if self._spares else 0
+        room = self._budget - (spare if spare <= _SPARE_SHARE * self._budget else 0)
+        while self._entry_bytes > room:
+            if self._entry_bytes <= self._budget and next(iter(self._entries)) in entries:
+                break  # the spare gives way to the prefix in use
             self._entry_bytes -= self._entries.popitem(last=False)[1][1]
         while self.nbytes > self._budget:
             self._spares.pop(0)

@@ -63,6 +63,30 @@ def test_prefixes_share_their_blocks(model, cold):
     assert sizes[3] - sizes[0] < sizes[0] / 2
 
 
+def test_a_turn_that_holds_the_last_answer_does_not_compute_it_again(tiny, model, cold):
+    """Also once the cache is full."""
+    rig = Rig(model, tiny.mtp(model), off=(), draft_tokens=2, prefix_cache_bytes=3_000_000)
+    for seed in range(1, 14):
+        rig.run(chat(1, prompt(600, seed)))
+    assert rig.run(chat(1, prompt(600, 1))).cached == 0
+    tokens = prompt(300, 20)
+    for turn in range(3):
+        tokens = [*tokens, *rig.run(request(tokens, 30)).tokens]
+        following = request([*tokens, *prompt(9, turn)], 4, top_logprobs=1)
+        assert cached(rig, cold, following) == len(tokens) - 1
+        tokens = [*following.prompt, 5]
+
+
+def test_a_cancelled_prompt_goes_on_where_it_stopped(model, cold):
+    rig = Rig(model, off=())
+    rig.submit(first := request(prompt(3000), 4))
+    rig.scheduler.step()
+    rig.until(lambda: rig.scheduler.context(first.id).state.length >= 256)
+    done = rig.scheduler.context(first.id).state.length
+    rig.scheduler.cancel(first.id)
+    assert cached(rig, cold, request(prompt(3000), 4, top_logprobs=1)) >= min(done, 2999)
+
+
 def test_images_are_told_apart(tiny):
     """Field case 24."""
     rig, cold = Rig(tiny.hybrid, off=()), Rig(tiny.hybrid)
@@ -104,6 +128,16 @@ def test_the_disk_survives_a_restart_and_is_private(tiny, model, cold, tmp_path)
     assert cached(on_disk(model, folder), cold, chat(3)) == 600  # as after a quarantine
     assert cached(on_disk(model, folder, tiny.dflash(model)), cold, chat(4)) == 0  # it has no features there
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (folder, *folder.rglob("*")))
+
+
+def test_a_conversation_larger_than_memory_is_written_once(model, cold, tmp_path, monkeypatch):
+    written, encode = [], entry.pieces
+    monkeypatch.setattr(entry, "pieces", lambda name, one: written.append(len(one.keys)) or encode(name, one))
+    rig = on_disk(model, tmp_path, prefix_cache_bytes=300_000)
+    for size in range(1000, 2001, 200):
+        hit = cached(rig, cold, request(prompt(size), 2, top_logprobs=1))
+        assert size == 1000 or hit >= size - 201
+    assert sum(written) < 2100
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "empty", "swapped", "version"])
