@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,24 @@ def _ignore(_: str) -> None:
     pass
 
 
+def _load(path: Path, config: dict[str, Any]) -> Module:
+    """Some text-only conversions of Qwen3.5 have a config that mlx-lm reads and mlx-vlm does not."""
+    mended = dict(config)
+    if config.get("model_type") in ("qwen3_5", "qwen3_5_moe"):
+        if "text_config" not in config:
+            mended["model_type"] += "_text"
+        if config.get("vision_config", {}) is None:
+            del mended["vision_config"]
+    if mended == config:
+        return vlm.load_model(path, lazy=True)
+    with tempfile.TemporaryDirectory() as scratch:  # it takes only a folder, and keeps the weights open
+        for file in path.resolve().iterdir():
+            if file.name != "config.json":
+                Path(scratch, file.name).symlink_to(file)
+        Path(scratch, "config.json").write_text(json.dumps(mended))
+        return vlm.load_model(Path(scratch), lazy=True)
+
+
 def open_model(path: Path) -> tuple[Module, Callable[[Module], list[Any]]]:
     """The library's model with its weights not yet read, and that library's cache maker."""
     try:
@@ -29,12 +48,12 @@ def open_model(path: Path) -> tuple[Module, Callable[[Module], list[Any]]]:
         if "model_file" in config:
             raise LoadError("its config.json names a model_file, and Paceline never runs a checkpoint's code")
         if importlib.util.find_spec(f"mlx_vlm.models.{vlm.get_model_type(config)}"):
-            return vlm.load_model(path, lazy=True), make_prompt_cache
+            return _load(path, config), make_prompt_cache
         from mlx_lm import utils as lm  # slow to import, and rarely needed
         from mlx_lm.models import cache
 
         return lm.load_model(path, lazy=True)[0], cache.make_prompt_cache
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, ImportError) as error:
         raise LoadError(f"{type(error).__name__}: {str(error).strip()[:600]}") from error
 
 

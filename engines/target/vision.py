@@ -1,8 +1,10 @@
 """Images, through mlx-vlm's processor and vision tower."""
 
+import contextlib
 import hashlib
 import io
-from dataclasses import dataclass
+from collections import OrderedDict
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from PIL import Image, ImageOps
 from paceline.engines.backend import Backend, Module
 from paceline.engines.target.base import tensors
 
+_REMEMBERED = 256  # layouts: every turn of a conversation sends its earlier images again
+
 
 class ImageError(Exception):
     """The request's image is at fault."""
@@ -23,10 +27,25 @@ class ImageError(Exception):
 
 @dataclass
 class Picture:
+    """It holds the file, not the pixels: those of one photograph take 300 MB as the tower wants them."""
+
     tokens: list[int]  # what replaces its placeholder
     digest: bytes  # of its content
     grid: npt.NDArray[np.int32] | None  # [3, len(tokens)] M-RoPE positions, counted from its start
-    inputs: dict[str, mx.array]  # for the vision tower
+    data: bytes
+
+
+def _decode(data: bytes) -> Image.Image:
+    """Upright, and on white: without its alpha, black text on a clear ground would be all black."""
+    image: Image.Image = Image.open(io.BytesIO(data))
+    image.load()
+    with contextlib.suppress(Exception):  # damaged EXIF is common, and Pillow raises all kinds on it
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "I;16":  # `convert` would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 class Vision:
@@ -40,6 +59,7 @@ class Vision:
         # Qwen finds an image by the token before it.
         self._lead: list[int] = [model.config.vision_start_token_id] if self._has_grid else []
         self._one_tile = mx.default_device() == mx.cpu
+        self._layouts: OrderedDict[bytes, Picture] = OrderedDict()  # by digest, without their data
 
     @property
     def _has_grid(self) -> bool:
@@ -53,32 +73,42 @@ class Vision:
             processor.image_processor.do_image_splitting = False
         return processor
 
-    def prepare(self, data: bytes) -> Picture:
+    def process(self, data: bytes) -> tuple[list[int], dict[str, mx.array]]:
+        """The image's tokens, and the vision tower's inputs."""
         try:
             processor = self._processor
         except (OSError, ValueError, ImportError) as error:
             raise ImageError(f"This model's image processor cannot be loaded: {error}") from error
         try:
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
             text = processor.tokenizer.convert_ids_to_tokens(self.image_token)
-            made = processor(text=[text], images=[image], add_special_tokens=False)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            made = processor(text=[text], images=[_decode(data)], add_special_tokens=False)
+        except Exception as error:  # Pillow raises all kinds on a damaged file
             raise ImageError(f"The image cannot be used: {error}") from error
         tokens: list[int] = np.array(made["input_ids"])[0].tolist()
         names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
-        inputs = {name: mx.array(np.array(made[name])) for name in names if name in made}
+        return tokens, {name: mx.array(np.array(made[name])) for name in names if name in made}
+
+    def prepare(self, data: bytes) -> Picture:
+        digest = hashlib.blake2b(data).digest()
+        layout = self._layouts[digest] = self._layouts.pop(digest, None) or self._lay_out(data, digest)
+        if len(self._layouts) > _REMEMBERED:
+            self._layouts.popitem(last=False)
+        return replace(layout, data=data)
+
+    def _lay_out(self, data: bytes, digest: bytes) -> Picture:
+        tokens, inputs = self.process(data)
         grid = None
         if self._has_grid:
             ids = mx.array([self._lead + tokens])
             positions, _ = self._model.language_model.get_rope_index(ids, inputs["image_grid_thw"])
             grid = np.array(positions[:, 0, 1:] - 1, np.int32)
-        return Picture(tokens, hashlib.blake2b(data).digest(), grid, inputs)
+        return Picture(tokens, digest, grid, b"")
 
     def embed(self, picture: Picture) -> mx.array:
         """[len(tokens), H]. This runs the vision tower."""
-        ids = mx.array([self._lead + picture.tokens])
+        ids, (_, inputs) = mx.array([self._lead + picture.tokens]), self.process(picture.data)
         with self._running():
-            rows: mx.array = self._model.get_input_embeddings(ids, **picture.inputs).inputs_embeds
+            rows: mx.array = self._model.get_input_embeddings(ids, **inputs).inputs_embeds
         rows = rows[0, len(self._lead) :]
         mx.eval(rows)
         return rows

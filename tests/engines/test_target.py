@@ -1,11 +1,13 @@
 """The contract with mlx-vlm and mlx-lm: our packed pass gives what their own forward gives."""
 
+import io
 import json
 import shutil
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from PIL import Image
 
 from paceline.engines.device import choose_backend
 from paceline.engines.prompt import Prompt
@@ -83,10 +85,58 @@ def test_positions_around_an_image(tiny):
         pieces.append(
             target.forward([ours.feed(state, tokens[state.length : end], end - state.length)]).logits
         )
-    inputs = dict(target.vision.prepare(picture()).inputs)
+    inputs = target.vision.process(picture())[1]
     expected = open_model(tiny.hybrid)[0](mx.array([tokens]), inputs.pop("pixel_values"), **inputs).logits[0]
     assert ours.shift == -3
     np.testing.assert_allclose(np.concatenate(pieces), expected, atol=3e-3)
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(stream := io.BytesIO(), kind, **options)
+    return stream.getvalue()
+
+
+def test_an_image_is_seen_as_a_viewer_shows_it(tiny):
+    vision = load_target(tiny.hybrid, StockBackend()).vision
+
+    def same(one, other):
+        return mx.array_equal(*(vision.process(data)[1]["pixel_values"] for data in (one, other)))
+
+    size = (64, 32)
+    assert same(encoded(Image.new("RGBA", size, (0, 0, 0, 0))), encoded(Image.new("RGB", size, "white")))
+    assert same(encoded(Image.new("I;16", size, 0x4000)), encoded(Image.new("L", size, 0x40)))
+
+    exif, image = Image.Exif(), Image.linear_gradient("L").resize(size)
+    exif[0x0112], exif[0x010F] = 6, "a maker"  # on its side
+    turned = encoded(image, exif=exif)
+    assert same(turned, encoded(image.transpose(Image.Transpose.ROTATE_270)))
+    # The maker's name under a tag that must hold a number, which Pillow can read but not write.
+    damaged = exif.tobytes().replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02")
+    assert damaged != exif.tobytes() and same(encoded(image, exif=damaged), turned)
+
+
+def test_an_image_of_an_earlier_turn_is_not_decoded_again(tiny, monkeypatch):
+    rig = Rig(tiny.hybrid, off=())
+    asked = around_image([1], [2, 3])
+    rig.run(request(asked, 2, images=[picture()]))
+    monkeypatch.delattr(Image, "open")
+    assert len(rig.run(request([*asked, 4], 2, images=[picture()])).tokens) == 2
+
+
+@pytest.mark.parametrize("form", ["no vision_config", "null vision_config", "flat", "flat_text"])
+def test_text_only_conversions_of_a_tied_model(tmp_path, form):
+    text = made.HYBRID | {"tie_word_embeddings": True}
+    config = made.qwen3_5_config("qwen3_5", text)
+    weights = made.random_weights(made.shapes_of(made.library_model(config)), mx.float32)
+    expected = library_logits(made.save(tmp_path / "whole", config, weights))
+    config = {
+        "no vision_config": {key: value for key, value in config.items() if key != "vision_config"},
+        "null vision_config": config | {"vision_config": None},
+        "flat": text | {"model_type": "qwen3_5"},
+        "flat_text": text | {"model_type": "qwen3_5_text"},
+    }[form]
+    folder = made.save(tmp_path / "text", config, {k: v for k, v in weights.items() if "vision" not in k})
+    np.testing.assert_allclose(logits_of(folder), expected, atol=1e-3 * expected.std())
 
 
 def test_another_architecture_runs_on_its_own_forward_and_says_so(tmp_path):

@@ -88,7 +88,7 @@ class StockAttention(Block):
         self._parts = parts
         self._periods = 1.0 / parts.rope.inv_freq
         self._group = 64 if parts.head_dim % 64 == 0 else 32
-        itemsize = parts.k_proj.get("scales", parts.k_proj.weight).itemsize
+        itemsize = max(2, parts.k_proj.get("scales", parts.k_proj.weight).itemsize)  # MXFP4's take a byte
         value_bytes = itemsize if parts.kv_bits is None else parts.kv_bits / 8 + 2 * itemsize / self._group
         self.token_bytes = int(2 * parts.kv_heads * parts.head_dim * value_bytes)
 
