@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from paceline.engines.device import choose_backend
 from paceline.engines.messages import Sampling
+from paceline.engines.noise import noise_keys
 from paceline.engines.sampling import Sampler
 from paceline.engines.target.stock import StockBackend
 from tests.engines.harness import Rig, prompt, request
@@ -42,6 +43,26 @@ def test_tokens_follow_the_filtered_distribution(kernels, filters):
     sampler = Sampler(choose_backend(kernels=kernels, threads=None, warn=print), wanted, [])
     picked = sampler.pick(mx.array(np.tile(LOGITS, (20_000, 1))))
     assert_fits(Counter(picked.tolist()), weights / weights.sum())
+
+
+@pytest.mark.parametrize("size", [12_800, 12_345])
+def test_stock_top_k_on_a_large_vocabulary_looks_at_enough(size):
+    logits = np.array(
+        mx.array(np.random.default_rng(1).normal(0, 3, (40, size)), mx.bfloat16).astype(mx.float32)
+    )
+    logits[0, :-3] = logits[1, 5:] = -np.inf  # as under a grammar
+    logits[2, -20:] += 30  # all in the last block
+    backend, keys = StockBackend(), noise_keys(1, 0, len(logits))
+    tokens, values = backend.top(mx.array(logits), 20)
+    assert tokens.tolist() == np.argsort(-logits, kind="stable")[:, :20].tolist()
+    assert values.tolist() == (-np.sort(-logits)[:, :20]).tolist()
+
+    kept = mx.array(np.where(logits >= np.array(values)[:, -1:], logits, -np.inf))
+    expected = backend.sample(kept, Sampling(temperature=2), keys)
+    assert (
+        backend.sample(mx.array(logits), Sampling(temperature=2, top_k=20), keys).tolist()
+        == expected.tolist()
+    )
 
 
 def test_tokens_from_drafted_rounds_follow_the_targets_distribution(tiny):
