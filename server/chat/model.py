@@ -26,6 +26,8 @@ _FILES = (
     "chat_template.json",
 )
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "repetition_penalty")
+# For a Qwen3.5 with no generation config: Qwen's own advice. Greedy thinking can repeat itself for ever.
+_QWEN_GENERATION = {"temperature": 1.0, "top_p": 0.95, "top_k": 20}
 # Conversions often leave these out of `eos_token_id`.
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<end_of_utterance>")
 _MEDIA_KEYS = ("image_token_id", "image_token_index", "video_token_id", "vision_start_token_id")
@@ -50,6 +52,8 @@ _THINK_TAGS = (
 class TextModel:
     def __init__(self, path: Path) -> None:
         config, generation = _read(path / "config.json"), _read(path / "generation_config.json")
+        if not generation and str(config.get("model_type")).startswith("qwen3_5"):
+            generation = _QWEN_GENERATION
         settings = _read(path / "tokenizer_config.json")
         named = _named_tokens({**_read(path / "special_tokens_map.json"), **settings})
         source = _template_source(path, settings)

@@ -60,6 +60,14 @@ def test_the_sdk_reads_a_stream_with_its_usage_and_timings(replay):
     assert chunks(replay)[-1]["timings"]["resumes"] == 1
 
 
+def test_a_qwen_with_no_generation_config_does_not_think_greedily(replay, model_root):
+    model = served(model_root, "bare")
+    (model.path / "generation_config.json").unlink()
+    replay.pool.add(model)
+    post(replay, model="bare", seed=1)
+    assert replay.pool.requests[-1].sampling == Sampling(seed=1, temperature=1, top_k=20, top_p=0.95)
+
+
 def test_defaults_come_from_the_request_then_the_profile_then_the_model(replay, model_root):
     model = served(model_root, "tuned", top_k=7, priority=5, max_tokens=9)
     generation = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
