@@ -95,13 +95,18 @@ class Constraint:
             matcher.consume_token(token)
         return _Place("answer")
 
-    def commit(self, tokens: Sequence[int]) -> None:
+    def commit(self, tokens: list[int]) -> list[int]:
+        """Takes the tokens until the answer is `complete`, and returns those."""
         if self._matcher is None and self._place.phase == "answer":
-            return
-        for token in tokens:
+            return tokens
+        for count, token in enumerate(tokens, 1):
             self._place = self._step(self._place, self._matcher, token)
+            if self.complete:
+                tokens = tokens[:count]
+                break
         if self._matcher is not None:
             self._check(self._matcher)
+        return tokens
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""

@@ -77,7 +77,7 @@ class Sequence:
                 tokens, self.outcome = tokens[: index + 1], "stop"
                 break
         try:
-            self.constraint.commit(tokens)
+            tokens = self.constraint.commit(tokens)
         except RequestError as error:
             self.outcome = error
             return []

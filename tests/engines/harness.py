@@ -122,7 +122,7 @@ def around_image(before, after):
 
 
 class Coached:
-    """A real drafter whose proposals are put right up to each position in turn, since random ones never are."""
+    """A real drafter whose proposals are put right up to each position in turn: random ones never are."""
 
     def __init__(self, drafter):
         self._drafter, self._turns = drafter, itertools.count()

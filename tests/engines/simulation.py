@@ -13,7 +13,7 @@ STEP_S = 0.01
 
 
 def through(points):
-    """A cost in plain steps by the number of tokens verified: straight between the points, and on past them."""
+    """A cost in plain steps by the tokens verified: straight between the points, and on past them."""
     sizes, costs = list(points), list(points.values())
     slope = (costs[-1] - costs[-2]) / (sizes[-1] - sizes[-2])
     return lambda size: float(np.interp(size, sizes, costs)) + slope * max(0, size - sizes[-1])
@@ -134,5 +134,6 @@ if __name__ == "__main__":
         speeds = [Run(machine, seed).answer(4000, rate) for seed in range(10)]
         best, widest = machine.best_fixed_speed(rate), machine.fixed_speed(rate, machine.depth)
         print(
-            f"{name:28} widest {widest:.2f}  best {best:.2f}  governor {np.mean(speeds):.2f}, least {min(speeds):.2f}"
+            f"{name:28} widest {widest:.2f}  best {best:.2f}"
+            f"  governor {np.mean(speeds):.2f}, least {min(speeds):.2f}"
         )

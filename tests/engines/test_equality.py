@@ -76,7 +76,7 @@ def assert_same(answers, model):
 
 
 def test_at_every_accepted_length_cold_and_warm(drafted, model):
-    """Field cases 6 and 22: every setting applies at each position, and a hit leaves the drafter as accurate."""
+    """Field cases 6 and 22: settings apply at each position, and a hit leaves the drafter as accurate."""
     kind, drafter = drafted.ready.engine, drafted.engine.drafters[0]
     cold = [drafted.run(one) for one in requests(model)]
     when_cold, drafter.own = drafter.own, {}

@@ -105,7 +105,8 @@ def test_a_head_inside_the_model_is_found_and_changes_no_logit(pair, tmp_path, f
     assert (found.ready.engine, found.ready.fallbacks) == ("mtp", ())
     np.testing.assert_allclose(drafted_logits(found), drafted_logits(apart), atol=1e-3)
     ours, theirs = (
-        [one.logprob for one in rig.run(request(prompt(8), 4, top_logprobs=0)).logprobs] for rig in (found, apart)
+        [one.logprob for one in rig.run(request(prompt(8), 4, top_logprobs=0)).logprobs]
+        for rig in (found, apart)
     )
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
     assert Rig(tmp_path, off=["mtp"]).ready.engine == "plain"
