@@ -16,23 +16,29 @@ if TYPE_CHECKING:
     from paceline.engines.cpu._native import Device
 
 ISA_VARIABLE = "PACELINE_CPU_ISA"
-_BUILD_LOG = Path(__file__).with_name("build-failure.txt")  # CMakeLists.txt installs it
+_PACKAGE = "paceline.engines.cpu"
 
 
 class KernelsUnavailable(Exception):
     """The message says why, for the user."""
 
 
+def _build_log() -> Path | None:
+    """CMakeLists.txt installs it in the extension's place. An editable install has two such folders."""
+    logs = (Path(folder, "build-failure.txt") for folder in sys.modules[_PACKAGE].__path__)
+    return next((log for log in logs if log.exists()), None)
+
+
 def _extension() -> ModuleType:
     if sys.platform != "linux":
         raise KernelsUnavailable("they are built only on Linux")
     try:
-        return importlib.import_module("paceline.engines.cpu._native")
+        return importlib.import_module(f"{_PACKAGE}._native")
     except ModuleNotFoundError as error:
-        if _BUILD_LOG.exists():
-            reason = _BUILD_LOG.read_text(errors="replace").partition("\n")[0]
+        if log := _build_log():
+            reason = log.read_text(errors="replace").partition("\n")[0]
             raise KernelsUnavailable(
-                f"they failed to compile ({reason}; the log is {_BUILD_LOG}). "
+                f"they failed to compile ({reason}; the log is {log}). "
                 "Install GCC 11 or later and Python's headers, then install Paceline again"
             ) from error
         raise KernelsUnavailable("they have not been built; install Paceline with pip") from error

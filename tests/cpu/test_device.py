@@ -48,10 +48,10 @@ def test_an_unknown_instruction_set_is_named(monkeypatch):
 
 def test_a_failed_build_gives_its_reason(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "paceline.engines.cpu._native", None)
-    monkeypatch.setattr(device, "_BUILD_LOG", tmp_path / "log")
+    monkeypatch.setattr("paceline.engines.cpu.__path__", [str(tmp_path)])
     with pytest.raises(KernelsUnavailable, match="not been built"):
         load_backend()
-    (tmp_path / "log").write_text("No compiler\n\nthe rest")
+    (tmp_path / "build-failure.txt").write_text("No compiler\n\nthe rest")
     with pytest.raises(KernelsUnavailable, match=r"\(No compiler; the log is"):
         load_backend()
 

@@ -2,6 +2,7 @@
 
 #include <linux/futex.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -36,13 +37,14 @@ FlushToZero::FlushToZero() {}
 FlushToZero::~FlushToZero() {}
 #endif
 
-void Pool::Signal::await_change(uint32_t from) {
+void Pool::Signal::await_change(uint32_t from, bool yielding) {
   auto deadline = std::chrono::steady_clock::now() + kSpin;
   do {
     for (int i = 0; i < 64; i++) {
       if (value.load(std::memory_order_acquire) != from) return;
       relax();
     }
+    if (yielding) sched_yield();
   } while (std::chrono::steady_clock::now() < deadline);
   sleepers++;
   while (value == from) syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, from, nullptr, nullptr, 0);
@@ -73,7 +75,7 @@ void Pool::share(int tasks, const void* body, Call call) {
   round_.value++;
   round_.wake();
   work(0);
-  while (uint32_t left = unfinished_.value) unfinished_.await_change(left);
+  while (uint32_t left = unfinished_.value) unfinished_.await_change(left, false);
 }
 
 void Pool::work(int thread) {
@@ -94,7 +96,8 @@ void Pool::serve(int thread) {
   pthread_setname_np(pthread_self(), "paceline-cpu");
   FlushToZero flush;
   for (uint32_t seen = 0;;) {
-    round_.await_change(seen);
+    // Between loops is the one time when giving the core away holds nobody up. It may be the caller who needs it.
+    round_.await_change(seen, true);
     seen = round_.value;
     if (stopping_) return;
     work(thread);

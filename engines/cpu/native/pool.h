@@ -40,7 +40,7 @@ class Pool {
     std::atomic<uint32_t> value{0};
     std::atomic<int> sleepers{0};
 
-    void await_change(uint32_t from);
+    void await_change(uint32_t from, bool yielding);
     void wake();
   };
 

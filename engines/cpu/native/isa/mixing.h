@@ -56,18 +56,21 @@ INLINE void attend_tile(const PageVisit& visit, int row, Prefetch& ahead) {
   constexpr size_t stride = sizeof scores[0] / sizeof(float);
   for (int token = first; token < last; token += kPanel) {
     const byte* keys = visit.page + token / kStrip * (width / 2) * kStripBytes + token % kStrip * 4;
-    dense_tile<R, Storage::bf16>(keys, kStripBytes, 0, width / 2, visit.queries + row, ahead, scores[0] + token, stride);
+    dense_tile<R, Storage::bf16>(keys, kStripBytes, 0, width / 2, visit.queries + row, ahead, scores[0] + token,
+                                 stride);
   }
   float tops[R], totals[R];
   const byte* weight_rows[R];
   for (int r = 0; r < R; r++) {
     byte* weight_row = reinterpret_cast<byte*>(weights[r]);
-    weigh(scores[r], first, last, visit.begin[row + r], visit.end[row + r], visit.scale, weight_row, tops[r], totals[r]);
+    weigh(scores[r], first, last, visit.begin[row + r], visit.end[row + r], visit.scale, weight_row, tops[r],
+          totals[r]);
     weight_rows[r] = weight_row;
   }
   for (int i = 0; i < width; i += kPanel) {
     const byte* values = visit.page + 2 * kPage * width + i / kStrip * (kPage / 2) * kStripBytes + i % kStrip * 4;
-    dense_tile<R, Storage::bf16>(values, kStripBytes, begin / 2, (end + 1) / 2, weight_rows, ahead, scores[0] + i, stride);
+    dense_tile<R, Storage::bf16>(values, kStripBytes, begin / 2, (end + 1) / 2, weight_rows, ahead, scores[0] + i,
+                                 stride);
   }
   for (int r = 0; r < R; r++)
     if (visit.begin[row + r] < visit.end[row + r])

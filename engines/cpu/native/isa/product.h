@@ -219,7 +219,8 @@ void transpose(const void* source, size_t from_stride, int rows, int columns, vo
       int height = min(W, rows - row), width = min(W, columns - column);
       if (height < W || width < W / 2) {
         for (int r = 0; r < height; r++)
-          for (int c = 0; c < width; c++) store(to + c * to_stride + 4 * r, load<uint32_t>(from + r * from_stride + 4 * c));
+          for (int c = 0; c < width; c++)
+            store(to + c * to_stride + 4 * r, load<uint32_t>(from + r * from_stride + 4 * c));
         continue;
       }
       U block[W], mixed[W];
