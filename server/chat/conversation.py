@@ -14,6 +14,7 @@ from paceline.server.chat.template import Template, Turn
 from paceline.server.chat.tools.values import parse_json
 
 # One list, not a block for each call: small models close a list, but repeat blocks until the token limit.
+# It does not name the tag of results, which they would then put around their calls.
 _TOOLS_PROMPT = """\
 You can call these functions:
 <tools>
@@ -22,7 +23,8 @@ You can call these functions:
 
 When a function serves the user's request, the output must be a list of calls in exactly this format:
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
-Results come back in <tool_response> tags. Answer any other question yourself, in plain words."""
+Answer any other question yourself, in plain words."""
+_AFTER_RESULTS = "If that completes the request, answer the user in plain words."
 _NO_CALLS = "\nCall no function now. Answer in plain words."
 
 
@@ -44,6 +46,10 @@ def place_system(messages: Sequence[Message], template: Template) -> list[Messag
 def describe_tools(messages: Sequence[Message], tools: Sequence[Tool], may_call: bool) -> list[Message]:
     """The generic prompt. Tools go first, because system messages tend to differ near their end."""
     lines = (json.dumps(tool.declaration()["function"], ensure_ascii=False) for tool in tools)
+    messages = [  # without this, small models answer with a result of their own making
+        replace(m, parts=(*m.parts, _AFTER_RESULTS)) if m.text.endswith("</tool_response>") else m
+        for m in messages
+    ]
     if not may_call:  # said last, so that the cached prefix holds
         *earlier, last = messages
         messages = [*earlier, replace(last, parts=(*last.parts, _NO_CALLS))]
