@@ -56,6 +56,8 @@ class Decoder:
         ] == sequences
 
     def _can_run_ahead(self, sequences: list[Sequence]) -> bool:
+        if self._engine.spec.deterministic and self._engine.answers is not None:
+            return False  # whether lookup lags would depend on when other requests arrive
         return all(sequence.remaining > 1 and sequence.constraint.is_free(1) for sequence in sequences)
 
     def _stay_plain(self, sequences: list[Sequence]) -> bool:

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from paceline.engines.governor import GRAMMAR, LOOKUP, Draft, Governor, Row
 from paceline.engines.governor.adaptive import PROBE_SHARE
 from paceline.engines.governor.costs import Curve
+from paceline.engines.messages import Sampling
+from tests.engines.harness import Rig, request
 from tests.engines.simulation import CASES, Machine, Run, through
 
 THINKING_ON, THINKING_OFF = CASES["M4 Pro, thinking on"], CASES["M4 Pro, thinking off, worst"]
@@ -120,3 +122,11 @@ def test_estimated_costs_never_fall_with_size(samples, most):
     values = curve.values(most, 0.01)
     assert len(values) > most
     assert all(0 <= low <= high + 1e-9 for low, high in pairwise(values))
+
+
+def test_deterministic_widths_do_not_depend_on_earlier_requests(tiny):
+    rig = Rig(tiny.llama, deterministic=True, off=())
+    looping = request([1, 7, 7, 2, 3], 20, sampling=Sampling(logit_bias={7: 100}))
+    first, _, again = rig.run(looping), rig.run(request()), rig.run(looping)
+    assert first.accepted("lookup")
+    assert first.rounds == again.rounds
