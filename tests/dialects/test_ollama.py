@@ -112,6 +112,11 @@ def test_generate_uses_the_template_unless_it_is_raw(replay):
     assert (prompt(replay), "".join(line["response"] for line in stream)) == ("Once", " upon a time")
 
 
+def test_the_checks_that_clients_make_first(replay):
+    assert replay.http.head("/").status_code == 200
+    assert [int(part) for part in ok(replay.http.get("/api/version"))["version"].split(".")] >= [0, 9]
+
+
 def test_errors_are_one_string(replay):
     replay.pool.says("Hel", ApiError(500, "It broke."))
     assert lines(post(replay))[-1] == {"error": "It broke."}

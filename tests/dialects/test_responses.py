@@ -71,6 +71,11 @@ def test_a_custom_tools_input_survives_any_cut(replay, text, width):
     assert ask(replay, tools=[PATCH])["output"][0]["input"] == f"<{text}>"
 
 
+def test_a_custom_call_with_the_wrong_parameter_is_passed_on_whole(replay):
+    replay.pool.says(call("patch", diff="x"))
+    assert json.loads(ask(replay, tools=[PATCH])["output"][0]["input"]) == {"diff": "x"}
+
+
 @pytest.mark.parametrize(
     "body",
     [

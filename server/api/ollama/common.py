@@ -38,7 +38,7 @@ class NamedBody(Body):
         """Ollama's clients add the tag `:latest` to a name that has none."""
         pool = chat_of(http).pool
         try:
-            return pool.resolve(self.model)
+            return pool.resolve(self.model or None)
         except ApiError:
             if not self.model.endswith(":latest"):
                 raise

@@ -64,6 +64,12 @@ def _listed(pool: Pool, served: Served) -> Json:
     }
 
 
+@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+async def heartbeat() -> Response:
+    """Ollama's own command asks for this before anything else."""
+    return Response("Paceline is running. Its dashboard is at /admin.\n", media_type="text/plain")
+
+
 @router.get("/api/version")
 async def ollama_version() -> dict[str, str]:
     """`version` is that of Ollama's API, and `paceline` is ours."""

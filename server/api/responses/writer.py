@@ -145,6 +145,9 @@ class ResponseWriter:
         elif item["type"] == "function_call":
             yield self._about(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
         else:
+            if not isinstance(block.arguments().get(CUSTOM_INPUT), str) and not block.cut:
+                item["input"] = block.text  # all that the model wrote, so that the tool can say what is wrong
+                yield self._about(block, "custom_tool_call_input.delta", delta=block.text)
             yield self._about(block, "custom_tool_call_input.done", input=item["input"])
         item["status"] = "incomplete" if block.cut else "completed"
         yield self._event("output_item.done", output_index=block.index, item=item)
