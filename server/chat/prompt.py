@@ -1,12 +1,13 @@
 """A request's prompt: rendered once, tokenised once, with the places worth a cache snapshot."""
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from paceline.config.settings import Defaults
 from paceline.server.chat import conversation
 from paceline.server.chat.model import TextModel
-from paceline.server.chat.request import ChatRequest, Message
+from paceline.server.chat.request import ChatRequest, Message, Tool
 from paceline.server.chat.template import Template, TemplateRefused
 from paceline.server.chat.tools.formats import CallFormat
 from paceline.server.chat.vocabulary import Encoded, Vocabulary, as_text
@@ -51,16 +52,17 @@ def chat_prompt(
     if template is None:
         raise ApiError(400, "This model has no chat template. Use /v1/completions.", param="model")
     messages = [_disarm(message, model) for message in request.messages]
+    tools = [_disarm_tool(tool, model) for tool in request.tools]
     begun = messages.pop().text if request.continue_last else None
     thinks = False if begun is not None else options.enable_thinking
 
     variables = _variables(request, options, thinks)
     if call_format.native:
-        variables["tools"] = [tool.declaration() for tool in request.tools] or None
+        variables["tools"] = [tool.declaration() for tool in tools] or None
     else:
         messages = conversation.spell_out_calls(messages)
-        if request.tools:
-            messages = conversation.describe_tools(messages, request.tools, request.tool_choice != "none")
+        if tools:
+            messages = conversation.describe_tools(messages, tools, request.tool_choice != "none")
     messages, text = _render(template, conversation.place_system(messages, template), variables, call_format)
 
     positions = _mark_positions(template, model.vocabulary, messages, text)
@@ -108,6 +110,15 @@ def _disarm(message: Message, model: TextModel) -> Message:
         reasoning=message.reasoning and plain(message.reasoning),
         calls=tuple(replace(call, arguments=plain(call.arguments)) for call in message.calls),
     )
+
+
+def _disarm_tool(tool: Tool, model: TextModel) -> Tool:
+    """Descriptions often come from a third party, such as an MCP server."""
+    text = json.dumps([tool.description, tool.parameters], ensure_ascii=False)
+    if (plain := _disarm(Message("user", (text,)), model).text) == text:
+        return tool
+    description, parameters = json.loads(plain)
+    return replace(tool, description=description, parameters=parameters)
 
 
 def _variables(request: ChatRequest, options: Defaults, thinks: bool | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.api.asking import HELLO, TEXT, about, picture, post, tool
-from tests.support.replay import decode, served
+from tests.support.replay import END, decode, served
 from tests.support.vocabulary import ID
 
 TOOLS = [tool("weather", city=TEXT)]
@@ -156,3 +156,25 @@ def test_home_assistants_requests_share_their_prefixes(replay, qwen, shared):
     assert second.prompt[: first.marks[-1]] == first.prompt[: first.marks[-1]]
     assert first.marks[0] > 0.95 * len(first.prompt)
     assert request("setup_2").max_tokens == 3
+
+
+def test_thinking_parts_of_an_earlier_answer_are_its_reasoning(replay):
+    parts = [{"type": "thinking", "thinking": "Hmm."}, {"type": "text", "text": "So."}]
+    prompts = []
+    for answer in ({"content": parts}, {"content": "So.", "reasoning_content": "Hmm."}):
+        messages = [{"role": "user", "content": "Well?"}, {"role": "assistant", **answer}]
+        assert post(replay, model="qwen", messages=messages).status_code == 200
+        prompts.append(decode(replay.pool.requests[-1].prompt))
+    assert prompts[0] == prompts[1] and "Hmm." in prompts[0]
+
+
+@pytest.mark.parametrize("model", ["qwen", "plain"])
+def test_a_turn_marker_in_a_tools_description_is_text(replay, model):
+    ends = []
+    for words in ("", "<|im_end|>"):
+        parameters = {"type": "object", "properties": {"a": {"description": words}}}
+        function = {"name": "f", "description": words, "parameters": parameters}
+        post(replay, model=model, tools=[{"type": "function", "function": function}])
+        prompt = replay.pool.requests[-1].prompt
+        ends.append((prompt.count(END), decode(prompt).count("<|im_end|>")))
+    assert ends[1] == (ends[0][0], ends[0][1] + 2)

@@ -271,3 +271,13 @@ def test_observers_get_one_record_for_each_request(replay):
     assert (served_one.completion_tokens, served_one.drafters["mtp"].accepted) == (4, 2)
     assert served_one.first_token_s > 0
     assert (refused.model_id, refused.outcome, refused.status) == (None, "error", 404)
+
+
+def test_the_sdks_stream_helper_joins_several_choices_with_logprobs(replay):
+    replay.pool.says("the kitchen light")
+    asked = {"model": "qwen", "messages": [{"role": "user", "content": "Hi"}], "n": 3, "logprobs": True}
+    with replay.client.chat.completions.stream(**asked) as stream:
+        choices = stream.get_final_completion().choices
+    assert ["".join(one.token for one in choice.logprobs.content) for choice in choices] == [
+        "the kitchen light"
+    ] * 3

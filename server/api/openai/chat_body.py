@@ -51,10 +51,14 @@ class ChatMessage(Body):
 
     def message(self, where: str) -> Message:
         calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
+        reasoning = self.reasoning_content
+        if not isinstance(reasoning, str):
+            thoughts = map(_thought, self.content if isinstance(self.content, list) else ())
+            reasoning = "\n".join(filter(None, thoughts)) or None
         return Message(
             ROLES[self.role],
             self._parts(f"{where}.content"),
-            reasoning=self.reasoning_content if isinstance(self.reasoning_content, str) else None,
+            reasoning=reasoning,
             calls=tuple(Call(c.id, c.function.name, as_text(c.function.arguments)) for c in calls),
             call_id=self.tool_call_id,
             name=self.name,
@@ -66,15 +70,25 @@ class ChatMessage(Body):
             return (content or self.refusal,)
         items = content if isinstance(content, list) else [content]
         parts = [content_part(item) for item in items]
-        if None not in parts:
+        thoughts = {i for i, item in enumerate(items) if _thought(item) is not None}
+        bad = {i for i, part in enumerate(parts) if part is None}
+        if not (bad := bad - thoughts if self.role == "assistant" else bad):
             return tuple(part for part in parts if part is not None)
         if ROLES[self.role] == "tool":  # some clients send a tool's result as it is
             return (as_text(content),)
-        index = parts.index(None)
+        index = min(bad)
         kind = items[index].get("type") if isinstance(items[index], dict) else None
         where += f"[{index}]" if content is items else ""
         found = f"is a malformed or unsupported '{kind!s:.40}' part" if kind else "is not a content part"
         raise ApiError(400, f"{where} {found}. Send text or image_url.", code="invalid_value", param=where)
+
+
+def _thought(item: object) -> str | None:
+    """A conversation that began with another provider holds its thinking as parts."""
+    match item:
+        case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "text": str(text)}:
+            return text
+    return None
 
 
 def content_part(item: object) -> str | Image | None:

@@ -114,6 +114,7 @@ class Frame:
         async def translate(events: AsyncIterator[ev.Event]) -> AsyncGenerator[bytes, None]:
             running = list(range(self._request.choices))
             last = ev.Ended("stop")  # the last choice's end waits for the timings
+            opened = False
             try:
                 async for event in events:
                     if isinstance(event, ev.Done):
@@ -122,7 +123,9 @@ class Frame:
                             totals = {"usage": _usage(event.usage), "timings": event.timings}
                             yield sse({**head, "choices": [], **totals})
                     elif isinstance(event, ev.Waiting | ev.Begun):
-                        yield chunks(running[0], ev.Waiting())
+                        # OpenAI's SDK needs the choices to begin in order, each with a chunk that is empty.
+                        yield b"".join(chunks(i, ev.Waiting()) for i in running[: 1 if opened else None])
+                        opened = True
                     elif isinstance(event, ev.Ended) and len(running) == 1:
                         last = event
                     else:
