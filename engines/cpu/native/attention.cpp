@@ -22,7 +22,7 @@ struct Block {
 struct Visits {
   std::vector<Block> blocks;
   std::vector<std::pair<int, int>> tasks;  // a block, and which of its pages if it is split
-  size_t queries = 0, partial_floats = 0;
+  size_t queries = 0, query_pages = 0, partial_floats = 0;
 };
 
 std::pair<int, int> visible(const AttentionShape& shape, const Span& span, int token) {
@@ -47,6 +47,7 @@ Visits plan(const AttentionShape& shape, const std::vector<Span>& spans, size_t 
         visits.blocks.push_back(
             {&span, row + done, token, tokens, head, first, pages, split, visits.queries, visits.partial_floats});
         visits.queries += tokens * group;
+        visits.query_pages += size_t(tokens) * group * pages;
         visits.partial_floats += tokens * group * (split ? pages : 1) * partial_size;
       }
     }
@@ -180,7 +181,7 @@ void Attention::run(Device& device, const float* x, int rows, const float* turns
   float* partials = device.scratch<float>(visits.partial_floats);
   const size_t page_bytes = 4 * kPage * width;
   byte* expanded = device.scratch<byte>(device.pool.threads() * page_bytes);
-  device.pool.run(visits.tasks.size(), [&](int task, int thread) {
+  device.each_task(visits.tasks.size(), 2 * visits.query_pages * kPage * width, [&](int task, int thread) {
     auto [block, part] = visits.tasks[task];
     visit_pages(kernels, shape, visits.blocks[block], part, queries.in(kernels.paired), partials,
                 expanded + thread * page_bytes);

@@ -15,7 +15,7 @@ void Delta::run(Device& device, const float* x, int rows, const float* window, c
   constexpr int kRun = 16;
   const size_t local_stride = round_up(2 * key_dim + padded, 16);
   float* locals = device.scratch<float>(device.pool.threads() * kRun * local_stride);
-  device.pool.run(key_heads, [&](int key_head, int thread) {
+  device.each_task(key_heads, 4 * padded * key_dim * value_heads * rows, [&](int key_head, int thread) {
     float* queries = locals + thread * kRun * local_stride;
     float *keys = queries + key_dim, *values = keys + key_dim;
     auto convolve = [&](int row, size_t channel, int count, float* to) {

@@ -79,7 +79,14 @@ class Device {
   // Small matrices share regions, so that they too lie on huge pages.
   std::shared_ptr<byte> allocate_weights(size_t bytes);
 
-  // Calls body(row, thread). Little work is not worth sharing; `cost` is about the floats in a row.
+  // Calls body(task, thread). A few microseconds of work, in multiplications, is not worth waking a thread for.
+  template <class Body>
+  void each_task(int tasks, size_t work, const Body& body) {
+    if (work >= 1 << 18) return pool.run(tasks, body);
+    for (int task = 0; task < tasks; task++) body(task, 0);
+  }
+
+  // Calls body(row, thread). `cost` is about the floats in a row.
   template <class Body>
   void each_row(size_t rows, size_t cost, const Body& body) {
     size_t batch = ceil_div(4096, std::max<size_t>(cost, 1));

@@ -42,10 +42,13 @@ void fill_hidden(const Kernels& kernels, const Batch& batch, int column) {
 
 void fill_hidden(Device& device, const std::vector<Batch>& batches) {
   std::vector<std::pair<const Batch*, int>> tasks;
-  for (auto& batch : batches)
+  size_t work = 0;
+  for (auto& batch : batches) {
     for (int column = 0; column < batch.hidden->depth; column += kHiddenStrip) tasks.emplace_back(&batch, column);
-  device.pool.run(tasks.size(),
-                  [&](int task, int) { fill_hidden(device.kernels, *tasks[task].first, tasks[task].second); });
+    work += size_t(2) * batch.count * batch.hidden->depth * batch.weights->gate->depth;
+  }
+  device.each_task(tasks.size(), work,
+                   [&](int task, int) { fill_hidden(device.kernels, *tasks[task].first, tasks[task].second); });
 }
 
 void add_all_rows(const SwiGlu& weights, const Encoded& x, const Encoded& hidden, std::vector<Batch>& batches) {
@@ -146,7 +149,7 @@ void FeedForward::run_sparse(Device& device, const Encoded& x, const float* resi
   fill_hidden(device, batches);
 
   const int width = std::clamp<int>(columns / (4 * device.pool.threads()) / kStrip * kStrip, kStrip, kMostColumns);
-  device.pool.run(ceil_div(columns, width), [&](int task, int) {
+  device.each_task(ceil_div(columns, width), size_t(routed) * hidden.depth * columns, [&](int task, int) {
     alignas(64) float part[kMostRows * kMostColumns];
     const int column = task * width, count = std::min(width, columns - column);
     for (size_t at = column; at < size_t(x.rows) * columns; at += columns)

@@ -47,7 +47,7 @@ void multiply(Device& device, const Encoded& x, std::span<const MatrixRef> matri
               const float* residual) {
   int strips = 0, block = x.block(matrices[0]->format);
   for (auto& matrix : matrices) strips += ceil_div(matrix->columns, kStrip);
-  device.pool.run(ceil_div(x.rows, block) * strips, [&](int task, int) {
+  device.each_task(ceil_div(x.rows, block) * strips, size_t(x.rows) * x.depth * strips * kStrip, [&](int task, int) {
     int row = task / strips * block, column = task % strips * kStrip;
     size_t at = row * stride;
     const MatrixRef* matrix = matrices.data();
