@@ -84,7 +84,7 @@ def _adopt_layer(device: Device, layer: Module) -> None:
         for name in ("weight", "scales", "biases"):
             layer.pop(name, None)
         for name in ("bits", "group_size", "mode"):
-            vars(layer).pop(name, None)
+            layer.__dict__.pop(name, None)
         layer.__class__ = _Linear if kind in (nn.Linear, nn.QuantizedLinear) else _Embedding
     elif kind in (nn.Conv2d, nn.Conv3d) and _tiles_its_input(layer):
         flat = nn.Linear(1, 1, bias=False)

@@ -16,7 +16,8 @@ from paceline.engines.messages import Sampling
 from paceline.engines.target.stock import StockBackend
 from paceline.engines.target.stock.block import StockRowMap
 
-T = TypeVar("T")
+Ours = TypeVar("Ours")
+Stock = TypeVar("Stock")
 
 
 class CpuBackend:
@@ -30,7 +31,7 @@ class CpuBackend:
         if str(reason) not in self.fallbacks:
             self.fallbacks.append(str(reason))
 
-    def _build(self, ours: Callable[..., T], stock: Callable[..., T], *parts: object) -> T:
+    def _build(self, ours: Callable[..., Ours], stock: Callable[..., Stock], *parts: object) -> Ours | Stock:
         try:
             return ours(self._device, *parts)
         except Uncovered as reason:

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from paceline.engines.cpu._native import Device
 
 ISA_VARIABLE = "PACELINE_CPU_ISA"
-_PACKAGE = "paceline.engines.cpu"
 
 
 class KernelsUnavailable(Exception):
@@ -24,8 +23,8 @@ class KernelsUnavailable(Exception):
 
 
 def _build_log() -> Path | None:
-    """CMakeLists.txt installs it in the extension's place. An editable install has two such folders."""
-    logs = (Path(folder, "build-failure.txt") for folder in sys.modules[_PACKAGE].__path__)
+    """CMakeLists.txt installs it where the extension would be: in an editable install, not beside us."""
+    logs = (Path(folder, "paceline/engines/cpu/build-failure.txt") for folder in sys.path)
     return next((log for log in logs if log.exists()), None)
 
 
@@ -33,13 +32,13 @@ def _extension() -> ModuleType:
     if sys.platform != "linux":
         raise KernelsUnavailable("they are built only on Linux")
     try:
-        return importlib.import_module(f"{_PACKAGE}._native")
+        return importlib.import_module("paceline.engines.cpu._native")
     except ModuleNotFoundError as error:
         if log := _build_log():
             reason = log.read_text(errors="replace").partition("\n")[0]
             raise KernelsUnavailable(
                 f"they failed to compile ({reason}; the log is {log}). "
-                "Install GCC 11 or later and Python's headers, then install Paceline again"
+                "Install g++ and Python's headers, then install Paceline again"
             ) from error
         raise KernelsUnavailable("they have not been built; install Paceline with pip") from error
     except ImportError as error:

@@ -16,7 +16,9 @@ def on_a_linux_cpu():
     mx.random.seed(0)
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"] if platform.machine() == "x86_64" else ["neon", "portable"])
+@pytest.fixture(
+    params=["avx512", "avx2", "portable"] if platform.machine() == "x86_64" else ["neon", "portable"]
+)
 def isa(request, monkeypatch, on_a_linux_cpu):
     if request.param not in instruction_sets():
         pytest.skip(f"this processor does not run {request.param}")

@@ -10,7 +10,7 @@ import pytest
 
 from paceline.engines.cpu import KernelsUnavailable, device, load_backend
 from paceline.engines.cpu.threads import default_threads
-from tests.cpu.layers import linear, normal, same
+from tests.cpu.layers import linear, normal
 
 V1 = "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_"
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -48,10 +48,11 @@ def test_an_unknown_instruction_set_is_named(monkeypatch):
 
 def test_a_failed_build_gives_its_reason(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "paceline.engines.cpu._native", None)
-    monkeypatch.setattr("paceline.engines.cpu.__path__", [str(tmp_path)])
+    monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(KernelsUnavailable, match="not been built"):
         load_backend()
-    (tmp_path / "build-failure.txt").write_text("No compiler\n\nthe rest")
+    (folder := tmp_path / "paceline/engines/cpu").mkdir(parents=True)
+    (folder / "build-failure.txt").write_text("No compiler\n\nthe rest")
     with pytest.raises(KernelsUnavailable, match=r"\(No compiler; the log is"):
         load_backend()
 
