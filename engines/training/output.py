@@ -19,8 +19,7 @@ class Standing(msgspec.Struct):
     """How far a run has come."""
 
     settings: dict[str, str]  # that must not change on a resume
-    trained: list[str] = []  # this and the next are keys of prompts
-    held_out: list[str] = []
+    groups: dict[str, Group | None] = {}  # of its prompts, by key; more data would be split otherwise
     before: list[tuple[Group | None, float]] = []
     steps: int = 0
     anchors: int = 0

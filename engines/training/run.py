@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -115,7 +116,7 @@ class _Run:
         if self._saved is None:
             return _in_turn(self._prompts)
         standing, known = self._standing, self._prompts.by_key
-        keys = standing.trained + standing.held_out
+        keys = standing.groups
         if lost := sum(key not in known for key in keys):
             raise TrainingError(
                 f"{self._output.folder} holds an unfinished run, and {lost} of its {len(keys)} "
@@ -125,7 +126,7 @@ class _Run:
         self._watcher.say(
             f"Resuming after step {standing.steps}, with {standing.spent_s / 60:.1f} minutes spent."
         )
-        return [known[key] for key in keys]
+        return [replace(known[key], group=group) for key, group in keys.items()]
 
     def _answer(self, chosen: Sequence[Prompt]) -> None:
         """Of the target, only the embedding and the head outlive this."""
@@ -219,7 +220,7 @@ class _Run:
                 time.monotonic() - began,
                 [*per_round(held_out, rounds).items()],
             )
-            standing.trained, standing.held_out = ([one.key for one in part] for part in (trained, held_out))
+            standing.groups = {one.key: one.group for one in (*trained, *held_out)}
 
         foreign = job.start is not None and shortlist is None
         rate = job.learning_rate or student.learning_rate * (_FINE_TUNING if foreign else 1)
