@@ -32,6 +32,7 @@ class Constraint:
     def __init__(self, request: Request, folder: Path, vocab_size: int) -> None:
         self._thinking, self._ends, self._vocab_size = request.thinking, request.stop_tokens, vocab_size
         self._matcher: LLMatcher | None = None
+        self._failed: tuple[int, LLMatcher] | None = None  # the drafted position at which it hit a limit
         self._barred: list[int] = []  # while thinking
         if request.grammar is not None:
             self._matcher = LLMatcher(
@@ -99,6 +100,9 @@ class Constraint:
         """Takes the tokens until the answer is `complete`, and returns those."""
         if self._matcher is None and self._place.phase == "answer":
             return tokens
+        if self._failed is not None and len(tokens) > self._failed[0]:
+            self._check(self._failed[1])
+        self._failed = None
         for count, token in enumerate(tokens, 1):
             self._place = self._step(self._place, self._matcher, token)
             if self.complete:
@@ -133,6 +137,9 @@ class Constraint:
             elif matcher is not None:
                 bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
                 mask[:] = np.unpackbits(bits, count=self._vocab_size, bitorder="little")
+                if matcher.is_error():  # its mask allows only the end, which must not pass for an answer
+                    self._failed = (index, matcher)
+                    break
             if index == len(draft) or not mask[draft[index]] or draft[index] in self._ends:
                 break  # no later row can be reached
             if matcher is not None and matcher is self._matcher:

@@ -91,6 +91,8 @@ def load_engine(spec: EngineSpec, progress: Say, notify: Say) -> tuple[Engine, R
     target = load_target(
         Path(spec.path), backend, bits=spec.quantize, kv_bits=spec.kv_bits, progress=progress, warn=warn
     )
+    if target.vision is not None:
+        target.vision.area = spec.image_area
     drafters = load_drafters(spec, target, progress, warn)
     policy = _policy(spec, drafters, warn)
     looks_up = Feature.LOOKUP not in spec.disabled and target.rewindable and spec.draft_tokens != 0

@@ -37,6 +37,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     embeds: bool = False  # an embedding model: it takes `Request.inputs`, and sends only `Finished`
     quantize: Literal[4, 8] | None = None
     kv_bits: Literal[4, 8] | None = None
+    image_area: int | None = None  # pixels that a larger image is shrunk to
     drafters: tuple[DrafterSpec, ...] = ()  # an MTP head inside the model is found without being named
     draft_tokens: int | None = None  # a fixed width; None leaves it to the governor
     draft_max_tokens: int | None = None

@@ -35,7 +35,7 @@ class Picture:
     data: bytes
 
 
-def _decode(data: bytes) -> Image.Image:
+def _decode(data: bytes, area: int | None) -> Image.Image:
     """Upright, and on white: without its alpha, black text on a clear ground would be all black."""
     image: Image.Image = Image.open(io.BytesIO(data))
     image.load()
@@ -45,6 +45,10 @@ def _decode(data: bytes) -> Image.Image:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if area and (scale := (area / (image.width * image.height)) ** 0.5) < 1:
+        return image.convert("RGB").resize(
+            (max(1, int(image.width * scale)), max(1, int(image.height * scale)))
+        )
     return image.convert("RGB")
 
 
@@ -52,6 +56,7 @@ class Vision:
     def __init__(self, model: Module, path: Path, backend: Backend) -> None:
         """`model` has lost its language layers, and embeds tokens through the backend."""
         self._model, self._path = model, path
+        self.area: int | None = None  # pixels; a larger image is shrunk to it
         self.image_token: int = model.config.image_token_index
         self.weight_bytes = sum(array.nbytes for array in tensors(model.parameters()).values())
         self._running = backend.adopt(model)
@@ -81,7 +86,7 @@ class Vision:
             raise ImageError(f"This model's image processor cannot be loaded: {error}") from error
         try:
             text = processor.tokenizer.convert_ids_to_tokens(self.image_token)
-            made = processor(text=[text], images=[_decode(data)], add_special_tokens=False)
+            made = processor(text=[text], images=[_decode(data, self.area)], add_special_tokens=False)
         except Exception as error:  # Pillow raises all kinds on a damaged file
             raise ImageError(f"The image cannot be used: {error}") from error
         tokens: list[int] = np.array(made["input_ids"])[0].tolist()
@@ -89,7 +94,7 @@ class Vision:
         return tokens, {name: mx.array(np.array(made[name])) for name in names if name in made}
 
     def prepare(self, data: bytes) -> Picture:
-        digest = hashlib.blake2b(data).digest()
+        digest = hashlib.blake2b(data, salt=(self.area or 0).to_bytes(16)).digest()
         layout = self._layouts[digest] = self._layouts.pop(digest, None) or self._lay_out(data, digest)
         if len(self._layouts) > _REMEMBERED:
             self._layouts.popitem(last=False)

@@ -39,6 +39,7 @@ class Entry:
             embeds=bool(self.checkpoint.embeds),
             quantize=options.quantize,
             kv_bits=options.kv_bits,
+            image_area=options.image_area,
             drafters=self.drafters,
             draft_tokens=None if options.draft_tokens == "auto" else options.draft_tokens,
             draft_max_tokens=options.draft_max_tokens,

@@ -3,6 +3,8 @@ import json
 import pytest
 from llguidance import LLMatcher
 
+from paceline.engines.errors import RequestError
+from paceline.engines.grammar import Constraint
 from paceline.engines.messages import Failed, Sampling, Thinking
 from tests.engines.harness import Rig, request
 from tests.support.vocabulary import ID, tokenizer
@@ -56,6 +58,24 @@ def test_a_call_ends_the_thinking_and_begins_the_grammar(rig):
 def test_a_budget_counts_from_where_the_answer_opens_its_thinking(rig):
     assert ask(rig, [OPEN], None, opened=False, budget=4).tokens[0:6:5] == [OPEN, CLOSE]
     assert CLOSE not in ask(rig, [], None, opened=False, budget=4).tokens
+
+
+def test_a_limit_hit_at_a_drafted_position_is_an_error_not_an_end(tiny):
+    constraint = Constraint(request(grammar="start: /[a-z]+/", stop_tokens=(END,)), tiny.llama, 512)
+    letter, real = tokenizer().token_to_id("a"), constraint._matcher
+
+    class Failing:
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+        def deep_copy(self):
+            (copy := real.deep_copy()).consume_token(tokenizer().token_to_id("1"))
+            return copy
+
+    constraint._matcher = Failing()
+    constraint.masks([letter])
+    with pytest.raises(RequestError, match="cannot be followed"):
+        constraint.commit([letter, END])
 
 
 def test_a_bad_grammar_fails_alone(rig):

@@ -29,6 +29,12 @@ def test_a_broken_image_fails_alone(tiny):
     assert len(rig.run(request(around_image([1], [2]), images=[picture()])).tokens) == 24
 
 
+def test_a_large_image_is_shrunk(tiny):
+    one = request(around_image([1], [2]), 1, images=[picture(size=(256, 128))])
+    sizes = [Rig(tiny.hybrid, image_area=area).run(one).started.prompt_tokens for area in (2**21, 128 * 64)]
+    assert sizes == [4 + 32, 4 + 8]
+
+
 def test_the_limit_is_clamped_to_the_context(tiny):
     answer = Rig(tiny.llama, tiny.dflash(tiny.llama), max_context=30, draft_tokens=7).run(
         request(max_tokens=99)
