@@ -1,6 +1,7 @@
 """The routes of the accuracy queue. The benchmarks' code is imported only when one of them is called."""
 
 import asyncio
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -32,7 +33,9 @@ class NewJob(BaseModel):
     max_tokens: PositiveInt | None = None
     temperature: float = Field(0, ge=0, le=2)
     seed: int = Field(0, ge=-(2**63), lt=2**63)
-    data: str | dict[str, str] = Field({}, description="A path on the server, or one for each benchmark.")
+    data: str | dict[str, str] = Field(
+        {}, description="A name in the server's eval-data folder, or one for each benchmark."
+    )
 
 
 def _jobs(request: Request) -> "Jobs":
@@ -49,6 +52,19 @@ def _job(request: Request, id: str) -> "Job":
     return job
 
 
+def _data(jobs: "Jobs", name: str) -> Path:
+    """A name is looked up, never joined to a path."""
+    files = jobs.data_files()
+    if name not in files:
+        raise ApiError(
+            400,
+            f"There is no {name[:100]!r} in {jobs.data_folder}. A job's data is the name of a file or folder"
+            f" there, not a path. Available: {', '.join(files) or 'none'}",
+            param="data",
+        )
+    return files[name]
+
+
 async def _own_url(request: Request) -> str:
     """From the socket, not from a header: the API key is sent there."""
     host, port = request.scope["server"]
@@ -60,19 +76,22 @@ OwnUrl = Annotated[str, Depends(_own_url)]
 
 @router.get("")
 async def list_jobs(request: Request) -> dict[str, Any]:
-    """Every job, oldest first, and the benchmarks that can be queued."""
+    """Every job, oldest first, and the benchmarks and data that can be queued."""
     from paceline.server.evals.accuracy.benchmarks import BENCHMARKS
 
     jobs = _jobs(request)
     return {
         "jobs": [jobs.status(job) for job in jobs.all.values()],
         "benchmarks": [{"name": b.name, "runs_code": b.runs_code} for b in BENCHMARKS.values()],
+        "data": list(jobs.data_files()),
+        "data_folder": str(jobs.data_folder),
         "allow_code_execution": request.app.state.settings.allow_code_execution,
     }
 
 
 @router.post("/add")
 async def add_job(request: Request, new: NewJob, url: OwnUrl) -> dict[str, Any]:
+    from paceline.server.evals.accuracy.benchmarks import find_benchmark
     from paceline.server.evals.accuracy.plan import read_tasks
 
     state, jobs = request.app.state, _jobs(request)
@@ -82,9 +101,14 @@ async def add_job(request: Request, new: NewJob, url: OwnUrl) -> dict[str, Any]:
         if isinstance(new.benchmarks, dict)
         else new.benchmarks
     )
-    data = [new.data] if isinstance(new.data, str) else [f"{k}={v}" for k, v in new.data.items()]
     thinking = {True: "on", False: "off"}[new.thinking] if isinstance(new.thinking, bool) else new.thinking
     try:
+        if isinstance(new.data, str) and len(names) > 1:
+            raise ConfigError('With several benchmarks, say whose data it is: "data": {BENCHMARK: NAME}')
+        if isinstance(new.data, str):
+            data = [str(_data(jobs, new.data))]
+        else:
+            data = [f"{find_benchmark(k).name}={_data(jobs, v)}" for k, v in new.data.items()]
         tasks = read_tasks(names, new.limit, data, allow_code=True)
         for task in tasks:
             if task.benchmark.runs_code and not state.settings.allow_code_execution:

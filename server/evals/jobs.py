@@ -20,9 +20,10 @@ from msgspec import Struct
 
 from paceline.config.settings import Settings
 from paceline.server.evals.accuracy.results import Summary, read_summary
-from paceline.server.evals.child import PACELINE, Child
+from paceline.server.evals.child import Child
 from paceline.server.evals.errors import EvalError
 from paceline.server.evals.files import replace_file
+from paceline.server.launch import PACELINE
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +49,12 @@ class Jobs:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._root = settings.home / "evals"
+        self.data_folder = settings.home / "eval-data"
         self.all = {job.id: job for job in self._saved()}
         self._queue: list[tuple[Job, str]] = []  # with the URL at which this server was reached
         self._worker: asyncio.Task[None] | None = None
         self._child: Child | None = None
-        self._pace: tuple[float, int] | None = (
-            None  # when the running job first showed progress, and how much
-        )
+        self._pace: tuple[float, int] | None = None  # when the running job first showed progress; how much
         self._summaries: dict[Path, tuple[int, Summary]] = {}  # by file, with the time of its last change
 
     def _saved(self) -> list[Job]:
@@ -71,6 +71,14 @@ class Jobs:
             job.id, job.state = path.parent.name, "interrupted" if job.state in ACTIVE else job.state
             jobs.append(job)
         return sorted(jobs, key=lambda job: job.created)
+
+    def data_files(self) -> dict[str, Path]:
+        """All that a job may read, by name: what the operator has put in the data folder."""
+        try:
+            paths = sorted(self.data_folder.iterdir())
+        except OSError:
+            return {}
+        return {path.name: path for path in paths if not path.name.startswith(".")}
 
     def add(self, model_id: str, benchmarks: list[str], thinking: str, flags: list[str], url: str) -> Job:
         now = datetime.now(UTC)

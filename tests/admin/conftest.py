@@ -21,10 +21,9 @@ def server(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def sums(tmp_path_factory):
-    """More questions than a test ever waits for; the answer to each is 2."""
-    path = tmp_path_factory.mktemp("data") / "sums.jsonl"
-    path.write_text(
-        "\n".join(json.dumps({"question": f"Sum {n}?", "answer": "#### 2"}) for n in range(20_000))
-    )
-    return str(path)
+def sums(server):
+    """The name of more questions than a test ever waits for; the answer to each is 2."""
+    (folder := server.home / "eval-data").mkdir()
+    rows = (json.dumps({"question": f"Sum {n}?", "answer": "#### 2"}) for n in range(5000))
+    (folder / "sums.jsonl").write_text("\n".join(rows))
+    return "sums.jsonl"

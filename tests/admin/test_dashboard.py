@@ -109,7 +109,7 @@ def test_chat_shows_thinking_images_and_drafts(page):
     expect(model.locator(".governor")).to_be_visible()
 
 
-def test_a_job_is_queued_watched_and_cancelled_on_a_phone(page, sums):
+def test_a_job_is_queued_watched_and_cancelled_on_a_phone(page, server, sums):
     page.set_viewport_size({"width": 360, "height": 740})
     page.goto("/admin#benchmarks")
     form = page.locator("#job-form")
@@ -117,10 +117,12 @@ def test_a_job_is_queued_watched_and_cancelled_on_a_phone(page, sums):
     form.get_by_label("gsm8k").check()
     form.get_by_label("Model").select_option("<b>bold")
     form.get_by_label("Questions each").fill("")
-    form.get_by_label("Data on the server").fill("absent")
+    (gone := server.home / "eval-data" / "gone.json").touch()
+    form.locator("[name=data]").select_option(gone.name)
+    page.route("**/queue/add", lambda route: (gone.unlink(), route.continue_()), times=1)
     form.get_by_role("button").click()
-    expect(page.locator("#problem")).to_contain_text("does not exist")
-    form.get_by_label("Data on the server").fill(sums)
+    expect(page.locator("#problem")).to_contain_text("There is no 'gone.json'")
+    form.locator("[name=data]").select_option(sums)
     form.get_by_role("button").click()
     job = page.locator("#jobs article").first
     expect(job).to_contain_text("running")

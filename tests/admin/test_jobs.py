@@ -26,7 +26,7 @@ def test_jobs_run_in_turn_move_the_statistics_and_can_be_cancelled(server, sums)
     short = add(server, data={"gsm8k": sums}, benchmarks={"gsm8k": 3}, enable_thinking=False).json()
     assert server.http.delete(f"{QUEUE}/{dropped['id']}").json()["state"] == "cancelled"
 
-    assert reached(server, long, lambda job: job["answered"] or job["error"])["planned"] == 20_000
+    assert reached(server, long, lambda job: job["answered"] or job["error"])["planned"] == 5000
     during = server.http.get("/admin/api/stats").json()
     assert during["output_tokens"] > before["output_tokens"]
     assert during["tokens_per_second"] > 0
@@ -61,8 +61,9 @@ def test_a_job_that_fails_says_why(server, sums):
         ({"benchmarks": ["gsm"]}, 400, "did you mean gsm8k"),
         ({"benchmarks": []}, 400, "at least one"),
         ({"benchmarks": ["humaneval"]}, 403, "--allow-code-execution"),
-        ({"data": "absent"}, 400, "does not exist"),
-        ({"data": "x" * 5000}, 400, "does not exist"),
+        ({"data": "absent"}, 400, "eval-data"),
+        ({"data": "x" * 5000}, 400, "eval-data"),
+        ({"data": "absent", "benchmarks": ["gsm8k", "mmlu"]}, 400, "whose data"),
         ({"limt": 3}, 400, "limt"),
     ],
 )
@@ -70,6 +71,20 @@ def test_a_bad_job_is_refused_at_once(server, fields, status, message):
     response = add(server, **fields)
     assert response.status_code == status
     assert message in response.json()["error"]["message"]
+
+
+def test_a_job_names_its_data_and_never_a_path(server, sums):
+    before = server.http.get(QUEUE).json()
+    assert before["data"] == [sums]
+    (outside := server.home / "outside.jsonl").write_text('{"question": "Sum?", "answer": "2"}')
+    inside = server.home / "eval-data" / sums
+    for name in (str(outside), "../outside.jsonl", str(inside), f"./{sums}", "..", ".", "", "~", "\0"):
+        for data in (name, {"gsm8k": name}):
+            response = add(server, data=data)
+            assert response.status_code == 400
+            assert response.json()["error"]["message"].endswith(f"not a path. Available: {sums}")
+    assert "no benchmark" in add(server, data={f"gsm8k={outside}": sums}).json()["error"]["message"]
+    assert len(server.http.get(QUEUE).json()["jobs"]) == len(before["jobs"])
 
 
 def test_jobs_outlast_the_server_and_wait_to_be_resumed(tmp_path):

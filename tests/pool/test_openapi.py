@@ -14,10 +14,8 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 4))
 
 def aim(case, model):
     """Random names would nearly all end at a 404, before the code that is worth testing."""
-    if isinstance(case.body, dict):
-        case.body.pop("data", None)  # a benchmark job's file, which should not be a random path
-        if isinstance(case.body.get("model", ""), str):
-            case.body["model"] = model
+    if isinstance(case.body, dict) and isinstance(case.body.get("model", ""), str):
+        case.body["model"] = model
     if "model" in (case.path_parameters or {}) and not case.path.endswith("/unload"):
         case.path_parameters["model"] = model
 

@@ -16,6 +16,10 @@ export async function update() {
     return el("label.chip", {}, el("input", { type: "checkbox", name: "benchmark", value: name, disabled }), name);
   };
   render($("#job-benchmarks"), queue.benchmarks.map(chip));
+  const chosen = queue.data.includes(form.data.value) ? form.data.value : "";
+  render(form.data, ["", ...queue.data].map((name) => el("option", { value: name }, name || "download it")));
+  if (form.data.value !== chosen) form.data.value = chosen;
+  form.data.title = `For a copy of your own, put it in ${queue.data_folder}`;
   $("#job-hint").hidden = queue.allow_code_execution;
 
   const having = (...states) => queue.jobs.filter((job) => states.includes(job.state));
@@ -70,6 +74,7 @@ form.onsubmit = (event) => {
   event.preventDefault();
   const benchmarks = new FormData(form).getAll("benchmark");
   if (!benchmarks.length) return complain("Choose at least one benchmark.");
+  if (benchmarks.length > 1 && form.data.value) return complain("A data file goes with one benchmark.");
   const job = { model_id: form.model.value, benchmarks, thinking: form.thinking.value };
-  post(`${QUEUE}/add`, { ...job, ...numbers(form, "limit", "max_tokens"), data: form.data.value.trim() || {} });
+  post(`${QUEUE}/add`, { ...job, ...numbers(form, "limit", "max_tokens"), data: form.data.value || {} });
 };
