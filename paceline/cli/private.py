@@ -1,22 +1,20 @@
 """A server of a command's own, on a free loopback port. It ends with the command, however that ends."""
 
-import json
 import os
 import re
 import secrets
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from paceline.config.settings import ConfigError
+from paceline.server.launch import PACELINE, health, private_settings
 
-_POLL_S = 0.03
+_POLL_S = 0.05
 _EXIT_S = 15
 
 
@@ -36,24 +34,14 @@ class PrivateServer:
         while True:
             if not self.url and (found := re.search(r"^Listening on (\S+)\n", self.log(), re.MULTILINE)):
                 self.url = found[1]
-            health = self._health() if self.url and ready else {}
-            if self.url and (not ready or health.get("status") == "ok"):
+            status = health(self.url) if self.url and ready else "starting"
+            if self.url and (not ready or status == "ok"):
                 return
             late = timeout_s is not None and time.monotonic() - start > timeout_s
-            if late or health.get("status") == "unavailable" or self.process.poll() is not None:
+            if late or status == "unavailable" or self.process.poll() is not None:
                 lines = [line for line in self.log().splitlines() if not line.startswith("Listening on")]
                 raise ConfigError("The server did not start:\n" + "\n".join(lines[-20:]))
             time.sleep(_POLL_S)
-
-    def _health(self) -> dict[str, object]:
-        connection = HTTPConnection(self.url.removeprefix("http://"), timeout=5)  # never through a proxy
-        try:
-            connection.request("GET", "/health")
-            return dict(json.load(connection.getresponse()))
-        except (OSError, ValueError, HTTPException):
-            return {}
-        finally:
-            connection.close()
 
 
 @contextmanager
@@ -62,7 +50,7 @@ def launch(*flags: str, env: Mapping[str, str], cwd: Path | None = None) -> Iter
     own = ["--port", "0", "--parent", str(os.getpid())]
     with tempfile.NamedTemporaryFile(prefix="paceline-", suffix=".log") as log:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "paceline", "serve", *own, *flags],
+            [*PACELINE, "serve", *own, *flags],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -88,7 +76,7 @@ def private_server(*flags: str, env: Mapping[str, str] | None = None) -> Iterato
     Download models first (`hub.fetch`), so that the progress bar reaches the user's terminal.
     """
     key = secrets.token_urlsafe()
-    own = {"PACELINE_API_KEY": key, "PACELINE_DRAIN_S": "0", "PACELINE_RECOVERY__SPARE_WORKER": "false"}
+    own = private_settings(key)
     with launch("--host", "127.0.0.1", *flags, env={**os.environ, **own, **(env or {})}) as server:
         server.api_key = (env or {}).get("PACELINE_API_KEY", key)
         server.wait()

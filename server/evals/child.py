@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-PACELINE = (sys.executable, "-P", "-m", "paceline")
 TETHER = str(Path(__file__).with_name("tether.py"))
 
 

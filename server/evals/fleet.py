@@ -15,9 +15,10 @@ from typing import Self
 import psutil
 
 from paceline.config.features import Feature
-from paceline.server.evals.child import PACELINE, Child
+from paceline.server.evals.child import Child
 from paceline.server.evals.client import Endpoint
 from paceline.server.evals.errors import EvalError, RequestError
+from paceline.server.launch import PACELINE, health, private_settings
 
 DRAFTING = (Feature.DFLASH, Feature.MTP, Feature.LOOKUP)
 WARM_UP_TOKENS = 24
@@ -148,18 +149,14 @@ class Fleet:
             port = probe.getsockname()[1]
         # An empty disk cache of its own gives each variant the same start, and leaves the user's alone.
         scratch, key = tempfile.mkdtemp(prefix="paceline-bench-"), secrets.token_hex(16)
-        env = os.environ | {
-            "PACELINE_DISK_CACHE_DIR": scratch,
-            "PACELINE_API_KEY": key,
-            "PACELINE_DRAIN_S": "0",
-            "PACELINE_LOG_LEVEL": "warning",
-            "PACELINE_RECOVERY__SPARE_WORKER": "false",  # its start would disturb the timings
-        }
+        env = os.environ | private_settings(key)
+        env |= {"PACELINE_DISK_CACHE_DIR": scratch, "PACELINE_LOG_LEVEL": "warning"}
+        env["PACELINE_RECORD_REQUESTS"] = "false"  # a drafter must not be trained on what measures it
         program = (sys.executable, "-m", "mlx_lm", "server") if variant.mlx_lm else (*PACELINE, "serve")
         flags = ("--model", str(variant.model), *variant.flags, "--host", "127.0.0.1", "--port", str(port))
 
         def relay(line: str) -> None:
-            if "WARNING" in line:  # such as a drafter that could not be loaded
+            if "WARNING" in line or "ERROR" in line:  # a drafter that was not loaded, or a crash
                 self._note(f"{variant.name}: {line}")
 
         child = await Child.start((*program, *flags), env, scratch, relay)
@@ -170,11 +167,13 @@ async def _healthy(server: Server, variant: Variant) -> None:
     """No time limit: a download may take hours, and the server has watchdogs of its own for loading."""
     assert server.child
     while server.child.process.returncode is None:
-        with contextlib.suppress(RequestError):
-            await server.endpoint.get("/health")
+        status = await asyncio.to_thread(health, server.endpoint.url)
+        if status == "ok":
             return
+        if status == "unavailable":
+            break
         await asyncio.sleep(0.1)
-    await server.child.wait()
+    await server.child.stop()
     raise EvalError(f"`{variant.describe()}` did not start:\n{server.child.last_words()}")
 
 

@@ -7,36 +7,65 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from paceline.cli import main
+from tests.pool.faults import Faults
+
 
 class Program:
     """The real command line, with a home, a working folder and a temporary folder of its own."""
 
-    def __init__(self, folder):
-        self.scratch = folder / "tmp"
+    def __init__(self, folder, monkeypatch, capsys):
+        self.scratch, self._patch, self._capsys = folder / "tmp", monkeypatch, capsys
         self.scratch.mkdir()
-        env = {name: value for name, value in os.environ.items() if not name.startswith("PACELINE_")}
-        env |= {"PACELINE_HOME": str(folder / "home"), "TMPDIR": str(self.scratch), "HF_HUB_OFFLINE": "1"}
-        self._options = {"env": env, "cwd": folder, "text": True}
-        self._options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        for name in [name for name in os.environ if name.startswith("PACELINE_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("PACELINE_HOME", str(folder / "home"))
+        monkeypatch.chdir(folder)
 
     def start(self, *words):
-        return subprocess.Popen([sys.executable, "-m", "paceline", *map(str, words)], **self._options)
+        return subprocess.Popen(
+            [sys.executable, "-m", "paceline", *map(str, words)],
+            env=os.environ | {"TMPDIR": str(self.scratch), "HF_HUB_OFFLINE": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
 
     def __call__(self, *words, status=0):
         """Standard output; or standard error, where a mistake is expected."""
+        # Against a peer, nearly all the cost of a new process would be its imports.
+        code, out, err = self._here(words) if "--url" in words else self._apart(words)
+        assert code == status, out + err
+        assert "Traceback" not in err
+        return err if status == 2 else out
+
+    def _here(self, words):
+        self._patch.setattr(sys, "argv", ["paceline", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *self._capsys.readouterr()
+
+    def _apart(self, words):
         with self.start(*words) as process:
             try:
                 out, err = process.communicate(timeout=240)
             finally:
                 process.kill()
-        assert process.returncode == status, out + err
-        assert "Traceback" not in err
-        return err if status == 2 else out
+        return process.returncode, out, err
 
 
 @pytest.fixture
-def paceline(tmp_path):
-    return Program(tmp_path)
+def paceline(tmp_path, monkeypatch, capsys):
+    return Program(tmp_path, monkeypatch, capsys)
+
+
+@pytest.fixture
+def stand_ins(paceline, tmp_path_factory, monkeypatch):
+    """The servers that a command starts get workers that run no model, and fail on cue."""
+    faults = Faults(tmp_path_factory.mktemp("faults"))
+    for name, value in faults.environment(stand_in=True).items():
+        monkeypatch.setenv(name, value)
+    return faults
 
 
 class Peer(ThreadingHTTPServer):

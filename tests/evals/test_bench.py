@@ -78,8 +78,7 @@ def test_the_whole_comparison_runs_on_real_servers(paceline, tiny):
     assert not [note for note in document["notes"] if "verify" not in note]  # a random model repeats nothing
 
 
-def test_swapping_keeps_one_server_running(tiny, monkeypatch, tmp_path):
-    monkeypatch.setenv("PACELINE_HOME", str(tmp_path))
+def test_swapping_keeps_one_server_running(tiny, monkeypatch, stand_ins):
     monkeypatch.setattr("paceline.server.evals.fleet.HEADROOM", 10**9)
     base, notes = Variant("all", str(tiny.llama)), []
 
@@ -87,10 +86,11 @@ def test_swapping_keeps_one_server_running(tiny, monkeypatch, tmp_path):
         async with Fleet([base, base.without("lookup")], None, notes.append) as fleet:
             first, second = [await fleet.server(variant) for variant in fleet.variants]
             assert first.child.process.returncode is not None
-            assert (await second.engine()).endswith("none")
+            assert second.child.process.returncode is None
 
     asyncio.run(take_turns())
     assert any("do not fit" in note for note in notes)
+    assert [load["spec"]["disabled"] for load in stand_ins.trace("load")] == [[], ["lookup"]]
 
 
 def trial(run, *replies):

@@ -108,7 +108,8 @@ def test_several_benchmarks_follow_one_flag_and_code_is_run_when_allowed(pacelin
     assert (saved(tmp_path)["total"], saved(tmp_path, "other_mbpp_no-think")["correct"]) == (2, 1)
 
 
-def test_an_ablation_runs_both_modes_on_servers_of_its_own(paceline, tiny, sums, tmp_path):
+def test_an_ablation_runs_both_modes_on_servers_of_its_own(paceline, tiny, sums, tmp_path, stand_ins):
+    (tmp_path / "paceline.toml").write_text("record_requests = true")
     flags = [
         "--thinking",
         "both",
@@ -132,10 +133,11 @@ def test_an_ablation_runs_both_modes_on_servers_of_its_own(paceline, tiny, sums,
         assert without["settings"]["server_flags"] == ["--disable", "prefix-cache"]
     for measure in ("tok/s", "first token", "MiB", "+0.0 points", "4 of 4"):
         assert measure in table
+    assert not list((tmp_path / "home").rglob("*.jsonl"))  # no question is kept for training
     assert not list(paceline.scratch.glob("paceline*"))
 
 
-def test_a_killed_run_leaves_no_server_behind(paceline, tiny, sums):
+def test_a_killed_run_leaves_no_server_behind(paceline, tiny, sums, stand_ins):
     with paceline.start(*sums, "--model", tiny.llama) as process:
         try:
             family = until(
@@ -156,6 +158,12 @@ def test_a_killed_run_leaves_no_server_behind(paceline, tiny, sums):
 
 def test_a_server_that_does_not_start_is_quoted(paceline, tiny, sums):
     assert "No such option: --limt" in paceline(*sums, "--model", tiny.llama, "--limt", 3, status=2)
+
+
+def test_a_server_whose_workers_crash_at_load_is_not_waited_for(paceline, tiny, sums, stand_ins, monkeypatch):
+    monkeypatch.setenv("PACELINE_RECOVERY__LOOP_CRASHES", "1")
+    stand_ins.add("kill", at="load", times=None)
+    assert "SIGKILL" in paceline(*sums, "--model", tiny.llama, status=2).partition("did not start")[2]
 
 
 @pytest.mark.parametrize(

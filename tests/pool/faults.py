@@ -33,6 +33,15 @@ class Faults:
         self._plan["rules"].append(rule | {"with_drafter": with_drafter, "name": uuid.uuid4().hex})
         self._write()
 
+    def environment(self, stand_in):
+        """The variables under which a server's workers obey this plan."""
+        paths = filter(None, [str(Path(__file__).parent / "site"), os.environ.get("PYTHONPATH")])
+        own = {"FAULTS_FOLDER": str(self._folder), "FAULTS_STAND_IN": "1" * stand_in}
+        return own | {"PYTHONPATH": os.pathsep.join(paths)}
+
+    def release_tokeniser(self):
+        (self._folder / "tokenise").touch()
+
     def trace(self, *kinds):
         lines = (self._folder / "trace.jsonl").read_text().split("\n")[:-1]
         return [entry for entry in map(json.loads, lines) if not kinds or entry["kind"] in kinds]
@@ -49,11 +58,7 @@ def faulty(*flags, stand_in=False, before=None, env=None, **options):
         faults = Faults(Path(folder))
         if before:
             before(faults)
-        path = os.pathsep.join(
-            filter(None, [str(Path(__file__).parent / "site"), os.environ.get("PYTHONPATH")])
-        )
-        own = {"PYTHONPATH": path, "FAULTS_FOLDER": folder, "FAULTS_STAND_IN": "1" * stand_in}
-        with serve(*flags, env=own | (env or {}), **options) as server:
+        with serve(*flags, env=faults.environment(stand_in) | (env or {}), **options) as server:
             server.faults = faults
             yield server
 

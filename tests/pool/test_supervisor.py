@@ -141,6 +141,7 @@ def test_health_tells_the_truth_from_start_to_drain(tiny):
     ) as server:
         while (seen := health()) != (200, "ready"):
             assert seen in [(503, "unloaded"), (503, "loading"), (503, "restarting")]
+            time.sleep(0.02)
         server.faults.add("kill", at="load", times=None)
         os.kill(server.status()["pid"], signal.SIGKILL)
         until(lambda: health() == (503, "backoff"))

@@ -16,10 +16,10 @@ TIMEOUT_S = 120
 
 def until(condition, timeout_s=60):
     """Polls until `condition()` is true, and returns its value."""
-    deadline = time.monotonic() + timeout_s
+    deadline, pause = time.monotonic() + timeout_s, 0.005
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
+        time.sleep(pause := min(1.5 * pause, 0.08))  # a poll takes CPU time from what it waits for
     return value
 
 
