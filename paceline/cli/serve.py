@@ -83,7 +83,7 @@ def serve(
     """
     from paceline.config.load import load_settings
     from paceline.config.settings import ConfigError, Settings
-    from paceline.server.listener import answering_503, listen, url_of
+    from paceline.server.listener import allow_many_connections, answering_503, listen, url_of
     from paceline.server.pool import Pool, hub
 
     if model and len(model) > 1:
@@ -99,6 +99,7 @@ def serve(
     # Until it serves there is nothing to drain, and a normal exit would wait for downloads to finish.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: os._exit(128 + received))
+    allow_many_connections()
     listener = listen(settings.host, settings.port)
     print(f"Listening on {url_of(listener)}", flush=True)
     bound = listener.getsockname()[0]

@@ -105,7 +105,7 @@ class Chat:
         if served.record_bytes is not None:
             path = recording.recording_path(self.settings.home, served.model_id)
             await asyncio.to_thread(recording.record, path, served.record_bytes, request, served.defaults)
-        async with self.pool.lease(served) as lease:
+        async with self.pool.lease(served, request.options.priority) as lease:
             record.engine = lease.ready.engine
             if images and lease.ready.image_token is None:
                 raise no_images(served)

@@ -70,9 +70,14 @@ class Pool:
         return sum(slot.reserved for slot in self._slots.values())
 
     @asynccontextmanager
-    async def lease(self, served: Served) -> AsyncIterator[Lease]:
-        """Waits until the model can answer, loading it if need be. Raises ApiError."""
+    async def lease(self, served: Served, asked: int | None = None) -> AsyncIterator[Lease]:
+        """Waits until the model can answer, loading it if need be. Raises ApiError.
+
+        `asked` is the request's own priority. All below its profile's count as one level, or each of a
+        thousand values would have a queue of its own.
+        """
         slot, priority = self._slot(served.model_id), served.defaults.priority or 0
+        priority -= asked is not None and asked < priority
         self._admit(slot, priority)
         lease = Lease(slot.supervisor, priority)
         slot.leases.append(lease)

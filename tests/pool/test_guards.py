@@ -1,6 +1,11 @@
 """Keys, origins, host names and limits on bodies."""
 
 import json
+import resource
+import socket
+import sys
+import threading
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -9,16 +14,26 @@ from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
 from paceline.config.settings import Settings
+from paceline.server.chat.vocabulary import Vocabulary
 from paceline.server.guards.access import Access
 from paceline.server.guards.body import Nesting
-from tests.pool.faults import ask, body, faulty, post
+from tests.pool.faults import ask, body, faulty, joined, post, streaming, threads
+from tests.support.server import until
 
 KEY = "open-sesame"
 
 
 @pytest.fixture(scope="module")
 def open_server(tiny):
-    with faulty("--model", tiny.llama, stand_in=True, config='limits.body_bytes = "1MiB"') as server:
+    """Started with the limit on open files that macOS gives a program."""
+    options = {"config": 'limits.body_bytes = "1MiB"', "env": {"FAULTS_HOLD_TOKENISER": 1}}
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+        try:
+            server = stack.enter_context(faulty("--model", tiny.llama, stand_in=True, **options))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         yield server
 
 
@@ -117,6 +132,52 @@ def test_deep_nesting_gets_400_but_brackets_in_text_do_not(open_server):
     reply = open_server.http.post("/v1/chat/completions", content=b'{"messages":' + b"[" * 100_000)
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "nesting_too_deep")
     assert ask(open_server, "tiny-llama", text='\\"' + "[{" * 500)
+
+
+def test_a_stream_starts_and_ends_while_a_large_prompt_is_tokenised(open_server):
+    with threads() as start:
+        large = start(post, open_server, "tiny-llama", text="word " * 40_000)
+        try:
+            until(lambda: open_server.faults.trace("tokenising"))
+            with streaming(open_server, "tiny-llama", 20) as stream:
+                assert len(joined(stream)) == 20
+            assert not large.done()
+        finally:
+            open_server.faults.release_tokeniser()
+        assert large.result().json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_tokenising_lets_other_threads_run(tiny):
+    """Python is told never to switch threads, so this one runs only if the tokeniser lets go of its lock."""
+    vocabulary, text, events = Vocabulary(tiny.llama / "tokenizer.json", ""), "word " * 10_000, []
+
+    def tokenise():
+        for _ in range(200):
+            if not events:
+                vocabulary.encode(text)
+        events.append("tokenised")
+
+    vocabulary.encode(text)  # a first call also lets go, to set itself up
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        (thread := threading.Thread(target=tokenise)).start()
+        events.append("other work")
+        thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert events == ["other work", "tokenised"]
+
+
+def test_more_connections_than_macos_allows_by_default_are_served(open_server):
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] in range(512):
+        pytest.skip("this process may not open that many itself")
+    address = (open_server.http.base_url.host, open_server.http.base_url.port)
+    with ExitStack() as stack:
+        for _ in range(300):
+            connection = stack.enter_context(socket.create_connection(address, timeout=60))
+            connection.sendall(b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert connection.recv(4096).startswith(b"HTTP/1.1 200")
 
 
 def depth(value):

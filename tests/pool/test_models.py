@@ -1,4 +1,4 @@
-"""Many models in one memory budget, through the real server with workers that run no model."""
+"""Many models in one memory budget, through the real server, mostly with workers that run no model."""
 
 import shutil
 
@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.pool.faults import FOREVER, ask, body, faulty, gone, joined, post, send_unread, streaming, threads
-from tests.support.server import until
+from tests.support.server import serve, until
 
 MIB = 2**20
 
@@ -219,3 +219,28 @@ def test_a_full_queue_gives_429_except_to_a_higher_priority(server):
         assert ask(server, "voice")
     until(lambda: server.status("a")["requests"] == 0)
     assert ask(server, "a")
+
+
+def test_requests_that_lower_their_priority_fill_the_queue_only_for_each_other(server):
+    server.faults.clear(step_s=0.01)
+    job = body("a", FOREVER, priority=-100)
+    with send_unread(server, job), send_unread(server, job):
+        until(lambda: server.status("a")["requests"] == 2)
+        assert post(server, "a", priority=-99).status_code == 429
+        assert ask(server, "a")
+    until(lambda: server.status("a")["requests"] == 0)
+
+
+def test_an_evicted_models_memory_comes_back_with_real_workers(folder):
+    """Field case 14: each worker stays within what was reserved for it, and nothing else holds memory."""
+    with serve("--model-dir", folder, "--memory-bytes", "450MiB", "--max-context", 512) as server:
+        front = psutil.Process(server.process.pid)
+        for name in "ab":
+            ask(server, name)
+            (worker,) = front.children(recursive=True)
+            status = server.status(name)
+            assert (worker.pid, loaded(server)) == (status["pid"], {name})
+            assert 0 < worker.memory_info().rss < status["memory"]["total"]
+        admin(server, "b", "unload")
+        assert front.children() == []
+        assert server.http.get("/admin/api/models").json()["memory_reserved"] == 0

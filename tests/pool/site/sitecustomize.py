@@ -117,6 +117,25 @@ def stand_in(m):
             send(m.Progress("idle"))
 
 
+def hold_large_prompts(folder):
+    """In the front end, tokenising a large text lasts until the test lets it end."""
+    from paceline.server.chat.vocabulary import Vocabulary
+
+    encode = Vocabulary.encode
+
+    def held(self, text, **options):
+        if len(text) > 100_000:
+            with open(folder / "trace.jsonl", "a") as file:
+                file.write('{"kind": "tokenising"}\n')
+            while not (folder / "tokenise").exists():
+                time.sleep(0.02)
+        return encode(self, text, **options)
+
+    Vocabulary.encode = held
+
+
+if "serve" in sys.orig_argv and os.environ.get("FAULTS_HOLD_TOKENISER"):
+    hold_large_prompts(Path(os.environ["FAULTS_FOLDER"]))
 if "paceline.engines.worker" in sys.orig_argv:
     from paceline.engines import messages
 
