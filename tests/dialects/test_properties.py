@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 TEXT = {"type": "text", "text": "Hi"}
@@ -62,5 +62,6 @@ def test_an_odd_value_is_never_a_server_error(replay, path, data):
     body = copy.deepcopy(BODIES[path])
     for owner, key in data.draw(st.lists(st.sampled_from(places(body)), max_size=3)):
         owner[key] = data.draw(ODD)
+    assume(body.get("messages", "") not in (None, []))  # to Ollama, that is a request to load the model
     response = replay.http.post(path, json=body)
     assert response.status_code in ((200,) if body == BODIES[path] else (200, 400)), response.text
