@@ -78,14 +78,13 @@ class _Server(uvicorn.Server):
             task.cancel()
 
     def _welcome(self) -> str:
-        names = [served.name for served in self._pool.listing()]
+        first = next(iter(self._pool.listing()), None)
         key = ' -H "Authorization: Bearer $PACELINE_API_KEY"' if self._settings.api_key else ""
-        if not names:
+        if first is None:
             return f"Paceline is ready at {self._url}/v1, with no models yet."
-        body = json.dumps(
-            {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 200}
-        )
-        target = shlex.quote(f"{self._url}/v1/chat/completions")
+        chat = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 200}
+        body = json.dumps({"model": first.name, **({"input": "Hello!"} if first.embeds else chat)})
+        target = shlex.quote(f"{self._url}/v1/{'embeddings' if first.embeds else 'chat/completions'}")
         curl = f"curl {target}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
         return f"\nPaceline is ready at {self._url}/v1. Try it:\n\n{curl}\n"
 

@@ -89,7 +89,7 @@ class ReplayPool:
         return self.models[name or next(iter(self.models))]
 
     @asynccontextmanager
-    async def lease(self, served):
+    async def lease(self, served, priority=None):
         yield self
 
     async def generate(self, request):
