@@ -80,11 +80,13 @@ def steps(examples: Sequence[Example], sight: Sight, seed: int) -> Iterator[list
     step: list[Piece] = []
     context, anchors = np.empty(0, np.int32), 0
     for epoch in itertools.count():
-        for piece in _pieces(examples, sight, np.random.default_rng([seed, epoch])):
+        pieces = _pieces(examples, sight, np.random.default_rng([seed, epoch]))
+        for piece in pieces:
             own = rows(piece.example.route)[piece.positions(sight)]
             joined = np.union1d(context, own)
             crowded = len(joined) > max(STEP_CONTEXT, 1.25 * len(own))
-            if step and (crowded or anchors + len(piece.anchors) > sight.anchors(len(joined))):
+            full = len(step) == len(pieces) or anchors + len(piece.anchors) > sight.anchors(len(joined))
+            if step and (crowded or full):
                 yield step
                 step, joined, anchors = [], own, 0
             step.append(piece)

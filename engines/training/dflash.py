@@ -61,7 +61,7 @@ def new_config(ends: Ends, job: Job) -> dict[str, Any]:
 
 class DFlashStudent:
     def __init__(self, job: Job, ends: Ends, earlier: Checkpoint | None) -> None:
-        self._new = earlier is None
+        self._new, self._fc_size = earlier is None, 1.0
         if earlier is None:
             self.config = new_config(ends, job)
             shape = DFlashConfig.parse(self.config, ends.layer_count)
@@ -90,9 +90,10 @@ class DFlashStudent:
         weights, features = trainable(self.module, {}), self._even(mx.array(sample.features))
         if self._new:
             weights = self._first(weights, sample, np.array(features))
-        else:  # a norm follows, so the matrix's size is free
+        else:  # a norm follows, so the matrix can be brought to the size that suits the learning rate
             fc = self._even.unfold(weights["fc.weight"])
-            weights["fc.weight"] = fc * mx.rsqrt(mx.mean(ops.matmul(features, fc.T) ** 2))
+            self._fc_size = float(mx.sqrt(mx.mean(ops.matmul(features, fc.T) ** 2))) or 1.0
+            weights["fc.weight"] = fc / self._fc_size
         shape = self._shape
         own = {
             "block_size": shape.block_size,
@@ -156,4 +157,4 @@ class DFlashStudent:
         return net.norm("norm", x).reshape(*tokens.shape, -1)[:, 1:]
 
     def export(self, weights: Weights) -> Weights:
-        return weights | {"fc.weight": self._even.fold(weights["fc.weight"])}
+        return weights | {"fc.weight": self._even.fold(weights["fc.weight"] * self._fc_size)}

@@ -59,6 +59,7 @@ class Output:
             )
 
     def resume(self, settings: dict[str, str]) -> tuple[Standing, Weights | None]:
+        self._work.mkdir(mode=0o700, parents=True, exist_ok=True)  # now, so that a bad path shows at once
         if not self._file.exists():
             return Standing(settings), None
         afresh = f"or remove {self.folder} to start afresh"
@@ -79,7 +80,6 @@ class Output:
         return standing, saved  # type: ignore[return-value]
 
     def save(self, standing: Standing, state: Weights) -> None:
-        self._work.mkdir(mode=0o700, parents=True, exist_ok=True)
         newer = self._work / "next.safetensors"
         mx.save_safetensors(str(newer), state, {"standing": msgspec.json.encode(standing).decode()})
         newer.replace(self._file)

@@ -41,9 +41,10 @@ def sizes_of(model: Description) -> Ends:
 
 
 def open_start(job: Job, path: Path) -> Checkpoint:
-    """A model's own folder stands for the MTP head inside it."""
-    own = (path / "config.json").exists() and job.kind == "mtp" and path.samefile(job.spec.path)
-    checkpoint = (embedded_head(path) if own else None) or open_drafter(path)
+    """A whole model stands for the MTP head inside it."""
+    checkpoint = open_drafter(path)
+    if job.kind == "mtp" and any("embed_tokens" in name for name in checkpoint.weights):
+        checkpoint = embedded_head(path) or checkpoint
     if (kind := kind_of(checkpoint)) != job.kind:
         raise LoadError(f"--kind is {job.kind}, but it is of the kind {kind}")
     return checkpoint

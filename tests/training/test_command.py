@@ -6,6 +6,7 @@ import signal
 import stat
 from types import SimpleNamespace
 
+import gguf
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from paceline.engines.drafters.base import Asking
 from paceline.engines.training import run
 from paceline.engines.training.learner import Learner
 from tests.engines.harness import Rig, prompt
+from tests.engines.test_dflash import write_gguf
 from tests.support.checkpoints import read_config, write_dflash
 from tests.support.server import serve
 
@@ -49,9 +51,14 @@ def test_a_short_run_on_a_quantised_hybrid_moe_raises_held_out_acceptance(traine
     assert not (trained / kind / "checkpoint").exists()
 
 
-def test_z_labs_package_gives_the_same_logits(tiny, trained, monkeypatch):
-    reference = pytest.importorskip("dflash.model_mlx")
-    monkeypatch.setattr(reference, "snapshot_download", lambda path, **_: path)
+@pytest.fixture
+def reference(monkeypatch):
+    package = pytest.importorskip("dflash.model_mlx")
+    monkeypatch.setattr(package, "snapshot_download", lambda path, **_: path)
+    return package
+
+
+def test_z_labs_package_gives_the_same_logits(tiny, trained, reference):
     theirs, engine = reference.load_draft(str(trained / "dflash")), Rig(tiny.moe, trained / "dflash").engine
     theirs.set_dtype(mx.float32)
     ends, (ours,), tokens = engine.target.ends, engine.drafters, prompt(301)  # longer than the window
@@ -109,7 +116,7 @@ def test_a_server_drafts_with_the_results_and_records_what_train_then_reads(
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(tiny, train, refusal, commands, tmp_path, monkeypatch):
-    flags = ("--data", commands, "--epochs", 2, *BRIEF)
+    flags = ("--data", commands, "--epochs", 1.5, *BRIEF)
     train(tiny.moe, "dflash", tmp_path / "whole", *flags)
     step = Learner.step
 
@@ -136,6 +143,10 @@ def test_fine_tuning_starts_where_the_drafter_was_and_says_when_it_gains_nothing
     (score,), earlier = result(tmp_path)["scores"], result(trained / kind)["scores"][0]
     assert score["before"] == earlier["after"] == pytest.approx(score["after"], rel=0.05)
     assert contents(trained / kind) == before
+    old, new = (
+        mx.load(str(folder / "model.safetensors"))["fc.weight"] for folder in (trained / kind, tmp_path)
+    )
+    assert mx.allclose(old, new, rtol=0.01, atol=1e-5)
 
 
 def test_a_quantised_head_keeps_its_routed_experts_and_its_whole_vocabulary(tiny, train, commands, tmp_path):
@@ -146,6 +157,22 @@ def test_a_quantised_head_keeps_its_routed_experts_and_its_whole_vocabulary(tiny
     assert experts and all(mx.array_equal(old[name], new[name]) for name in experts)
     assert new["fc.weight"].dtype == mx.bfloat16 and "quantization" in read_config(tmp_path)
     assert not (tmp_path / "shortlist").exists()
+
+
+def test_a_run_can_start_from_the_head_inside_a_model(tiny, train, commands, tmp_path):
+    model = shutil.copytree(tiny.moe, tmp_path / "model")
+    head = mx.load(str(tiny.mtp(tiny.moe) / "model.safetensors"))
+    mx.save_safetensors(
+        str(model / "head.safetensors"), {f"language_model.mtp.{k}": v for k, v in head.items()}
+    )
+    train(tiny.moe, "mtp", tmp_path / "new", "--data", commands, "--from", model, "--epochs", 1, *BRIEF)
+    assert Rig(tiny.moe, tmp_path / "new").ready.engine == "mtp"
+
+
+def test_a_gguf_start_gives_a_drafter_that_z_labs_package_loads(tiny, train, commands, tmp_path, reference):
+    start = write_gguf(tmp_path / "d.gguf", tiny.dflash(tiny.moe), gguf.GGMLQuantizationType.Q8_0)
+    train(tiny.moe, "dflash", tmp_path / "new", "--data", commands, "--from", start, "--epochs", 1, *BRIEF)
+    assert reference.load_draft(str(tmp_path / "new")).config.target_layer_ids == (0, 2)
 
 
 def test_the_time_budget_covers_the_answers(tiny, train, refusal, commands, tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ def test_a_shared_system_prompt_is_stored_once_and_read_once_a_step(tmp_path):
     assert next(tmp_path.glob("features*/rows.bin")).stat().st_size == (6000 + 10 * 4) * store.row_bytes
     sight = batches.Sight(block=4, window=None, heads=2)
     batch = batches.gather(store, next(batches.steps(examples, sight, 0)), sight)
-    assert len({*batch.previous}) == 30
+    assert len(batch.anchors) == 30
     assert len(batch.features) < 6200
 
 
