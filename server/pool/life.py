@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from paceline.config.settings import Recovery
 from paceline.engines.messages import EngineSpec, Event, Load, LoadFailed, Progress, Ready, Report
 from paceline.server.pool.process import WorkerProcess
 from paceline.server.pool.reports import CrashReport, split_output
@@ -20,7 +19,7 @@ _STOP_GRACE_S = 5.0  # to finish writing the disk cache
 
 class Life:
     def __init__(
-        self, spec: EngineSpec, settings: Recovery, handle: Callable[[Event], None], busy: Callable[[], bool]
+        self, spec: EngineSpec, watchdog: Watchdog, handle: Callable[[Event], None], busy: Callable[[], bool]
     ) -> None:
         self.spec = spec
         self.process: WorkerProcess | None = None
@@ -30,7 +29,7 @@ class Life:
         self.refusal: str | None = None  # why the model cannot be loaded
         self.crash: str | None = None  # completes "the worker ..."
         self._handle, self._busy = handle, busy
-        self._watchdog = Watchdog(settings)
+        self._watchdog = watchdog
         self._born = time.monotonic()
         self._status: int | None = None
         self._hung = False

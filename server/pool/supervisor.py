@@ -19,6 +19,7 @@ from paceline.server.pool.life import Life
 from paceline.server.pool.memory import Plan
 from paceline.server.pool.process import Spare
 from paceline.server.pool.reports import CrashReports
+from paceline.server.pool.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -114,9 +115,8 @@ class Supervisor:
     async def _run_worker(self, memory: Plan) -> str | None:
         """One worker and the aftermath of its end. Returns the reason, if there should be no other."""
         spec = self.entry.spec(self._settings, memory, frozenset(self.blame.quarantine))
-        life = self.life = Life(
-            spec, self._settings.recovery, self._handle, lambda: self.flights.submitted > 0
-        )
+        watchdog = Watchdog(self._settings.recovery, memory.footprint.weights)
+        life = self.life = Life(spec, watchdog, self._handle, lambda: self.flights.submitted > 0)
         self._wake.clear()
         await life.run(self._spare.take)
         self.life = self.report = None

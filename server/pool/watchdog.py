@@ -2,6 +2,8 @@
 
 from paceline.config.settings import Recovery
 
+_SLOW_DISK = 50 * 10**6  # bytes a second: a hard disk on USB, or a network share
+
 
 class Watchdog:
     """Counts the time for which a worker has owed progress and sent none.
@@ -10,8 +12,10 @@ class Watchdog:
     container or a stalled front end adds almost nothing, whatever the clock says afterwards.
     """
 
-    def __init__(self, settings: Recovery) -> None:
+    def __init__(self, settings: Recovery, weight_bytes: int = 0) -> None:
         self._settings = settings
+        # Some architectures read all their weights in one stage, with nothing to report meanwhile.
+        self._load_s = settings.load_watchdog_s + weight_bytes / _SLOW_DISK
         self.tick_s = min(1.0, settings.watchdog_s / 8)
         self._silent_s = self._stopped_s = self._allowed_s = 0.0
 
@@ -30,7 +34,7 @@ class Watchdog:
         self._stopped_s = self._stopped_s + elapsed_s if stopped else 0.0
         if self._stopped_s >= self._settings.watchdog_s:
             return f"was stopped for {self._stopped_s:.0f} s"
-        limit = self._settings.load_watchdog_s if loading else self._settings.watchdog_s
+        limit = self._load_s if loading else self._settings.watchdog_s
         return (
             f"made no progress for {self._silent_s:.0f} s"
             if self._silent_s >= limit + self._allowed_s

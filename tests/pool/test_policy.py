@@ -29,6 +29,7 @@ def test_a_stopped_or_silent_worker_is_replaced_within_30_seconds():
 def test_idleness_loading_and_announced_work_are_not_hangs():
     assert seconds_to_verdict(Watchdog(Recovery())) is None
     assert seconds_to_verdict(Watchdog(Recovery()), loading=True) == 180
+    assert seconds_to_verdict(Watchdog(Recovery(), weight_bytes=40 * 10**9), loading=True) == 980
     watchdog = Watchdog(Recovery())
     watchdog.heard(allow_s=100)
     assert seconds_to_verdict(watchdog, busy=True) == 125

@@ -140,7 +140,8 @@ def test_health_tells_the_truth_from_start_to_drain(tiny):
         "--model", tiny.llama, before=lambda faults: faults.add("kill", at="load"), **options
     ) as server:
         while (seen := health()) != (200, "ready"):
-            assert seen in [(503, "unloaded"), (503, "loading"), (503, "restarting")]
+            # A model is "ready" one turn of the event loop before the start is known to be over.
+            assert seen in [(503, state) for state in ("unloaded", "loading", "restarting", "ready")]
             time.sleep(0.02)
         server.faults.add("kill", at="load", times=None)
         os.kill(server.status()["pid"], signal.SIGKILL)
