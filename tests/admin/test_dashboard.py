@@ -58,7 +58,7 @@ def test_a_model_is_pinned_crashes_and_is_unloaded(page, server):
 
     os.kill(server.status("<b>bold")["pid"], signal.SIGABRT)
     expect(card).to_contain_text("Restarts1")
-    page.locator("#crashes summary", has_text="<b>bold").click()
+    page.locator("#crashes summary", has_text="<b>bold: The worker was ended by SIGABRT").click()
     expect(page.locator("#crashes pre")).to_contain_text("Fatal Python error")
 
     card.get_by_role("button", name="Unload").click()

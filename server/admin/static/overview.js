@@ -135,7 +135,7 @@ function crashCard(crash) {
   return el(
     "details.card",
     { "data-key": crash.id },
-    el("summary", {}, `${crash.model}: the worker ${crash.cause} `, el("span.muted", {}, moment(crash.time))),
+    el("summary", {}, `${crash.model}: ${crash.cause} `, el("span.muted", {}, moment(crash.time))),
     el("pre", {}, `${circumstances}\n\n${crash.stack || crash.stderr}`.trim()),
   );
 }
