@@ -2,22 +2,13 @@
 
 import json
 
+from tests.support.replay import HERMES_TEMPLATE
 from tests.support.vocabulary import ID
 
 # A scripted model goes on from the prompt's last token. This one both ends its call and cues its answer.
 CUE = "<tool_response>"
-TEMPLATE = (
-    """\
-{% if tools %}<|im_start|>system
-Call these in <tool_call> tags: {{ tools | tojson }}<|im_end|>
-{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}\
-<|im_end|>
-{% endfor %}<|im_start|>assistant
-{% if not tools or messages[-1].role == 'tool' %}"""
-    + CUE
-    + "{% endif %}"
-)
+_ENDING = "{% if not tools or messages[-1].role == 'tool' %}" + CUE + "{% endif %}"
+TEMPLATE = HERMES_TEMPLATE.partition("{% if enable_thinking")[0] + _ENDING
 
 
 def actor(tiny, name, arguments, answer):
