@@ -77,7 +77,7 @@ class ModelOptions(Defaults):
     max_queue: NonNegativeInt = 64  # requests that may wait beyond `max_parallel`
     quantize: Numeric[Literal[4, 8]] | None = None
     kv_bits: Numeric[Literal[4, 8]] | None = None
-    image_area: int = Field(2**21, ge=32 * 32, le=2**40)  # pixels that a larger image is shrunk to
+    image_area: int = Field(default=2**21, ge=32 * 32, le=2**40)  # pixels that a larger image is shrunk to
     draft_model: Many[Location] = ()  # at the top level, this and the next go with `model` alone
     draft_kind: Literal["dflash", "mtp"] | None = None
     draft_tokens: Literal["auto"] | NonNegativeInt = "auto"
