@@ -142,3 +142,10 @@ def test_a_bad_file_of_requests_is_named(tmp_path, content, message):
     (path := tmp_path / "own.json").write_text(content)
     with pytest.raises(EvalError, match=message):
         load_requests([path])
+
+
+@pytest.mark.parametrize("flags", [("--disable", "lookup"), ("--disable=lookup",)])
+def test_verifying_keeps_the_lookup_that_fills_its_rounds(flags):
+    for variant in lineup.verify_variants(Variant("paceline", "m", ("--quantize", "4", *flags))):
+        assert variant.flags[:2] == ("--quantize", "4")
+        assert "lookup" not in " ".join(variant.flags)

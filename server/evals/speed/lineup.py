@@ -69,7 +69,8 @@ def own_variants(
 
 def verify_variants(base: Variant) -> list[Variant]:
     """Lookup drafts cost next to nothing, so a round with one is the target's verifying alone."""
-    lookup = base.without("dflash,mtp")
+    flags = re.sub(r"--disable[ =]lookup(?!\S)", "", shlex.join(base.flags))  # that is for the other work
+    lookup = replace(base, flags=tuple(shlex.split(flags))).without("dflash,mtp")
     return [
         lookup.plus("plain step", "--draft-tokens", "0"),
         lookup.plus(f"verifying {VERIFY_WIDTH}", "--draft-tokens", str(VERIFY_WIDTH - 1)),
