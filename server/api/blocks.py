@@ -28,6 +28,14 @@ class Block:
             return {}
         return value if isinstance(value, dict) else {}
 
+    @property
+    def is_whole_call(self) -> bool:
+        """The limit may fall after a call's end and before the next one's name."""
+        try:
+            return self.kind == "call" and isinstance(from_json(self.text), dict)
+        except ValueError:
+            return False
+
 
 @dataclass(frozen=True)
 class Opened:
@@ -69,7 +77,7 @@ class Blocks:
                 if self._open is None:
                     yield from self._begin("text")
                 assert self._open is not None
-                self._open.cut = event.reason == "length"
+                self._open.cut = event.reason == "length" and not self._open.is_whole_call
                 yield Closed(self._open)
 
     def _begin(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Step]:

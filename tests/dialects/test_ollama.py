@@ -102,6 +102,17 @@ def test_a_call_that_the_limit_cuts_is_left_out(replay):
     assert reply["done_reason"] == "length" and "tool_calls" not in reply["message"]
 
 
+def test_a_whole_call_stays_when_the_limit_cuts_the_next_before_its_name(replay):
+    replay.pool.says(call(city="Oslo") + "\n" + call(city="Rome"))
+    kept = set()
+    for limit in range(1, ask(replay, tools=[WEATHER])["eval_count"]):
+        message = ok(post(replay, stream=False, tools=[WEATHER], options={"num_predict": limit}))["message"]
+        cities = [use["function"]["arguments"]["city"] for use in message.get("tool_calls", ())]
+        assert kept <= set(cities) <= {"Oslo", "Rome"}, limit
+        kept = set(cities)
+    assert "Oslo" in kept
+
+
 def test_generate_uses_the_template_unless_it_is_raw(replay):
     replay.pool.says(THOUGHT + "Hi")
     reply = ok(generate(replay, prompt="Hello", system="Be brief.", think=True))
