@@ -195,6 +195,28 @@ def test_choices_schemas_and_images_reach_the_worker(replay):
     assert (len(sent.images), sent.sampling.temperature, sent.max_tokens) == (1, 0.25, 7)
 
 
+@pytest.mark.parametrize(
+    ("path", "asked"),
+    [
+        ("/v1/responses", {"input": "Hello"}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hello"}]}),
+    ],
+)
+def test_the_extra_fields_of_chat_completions_hold_in_other_dialects(replay, model_root, path, asked):
+    """The Agents SDK and pydantic-ai send a user's `extra_body` to /v1/responses."""
+    replay.pool.add(served(model_root, "ponderer", enable_thinking=True))
+    replay.pool.says("One two")
+
+    def sent(**extra):
+        reply = ok(replay.http.post(path, json={"model": "ponderer", **asked, **extra}))
+        return replay.pool.requests[-1], json.dumps(reply)
+
+    assert sent(thinking_budget=7)[0].thinking.budget == 7
+    assert sent(chat_template_kwargs={"enable_thinking": False})[0].thinking is None
+    request, reply = sent(enable_thinking=False, max_tokens=30, stop=[" two"])
+    assert (request.thinking, request.max_tokens) == (None, 30) and '"text": "One"' in reply
+
+
 def test_the_limit_leaves_the_response_and_its_last_item_incomplete(replay):
     replay.pool.says(call(city="Oslo " * 50))
     response = ask(replay, tools=[WEATHER], max_output_tokens=40)

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from paceline.config.settings import Defaults
 from paceline.server.api.anthropic.content import system_messages, turn_messages
 from paceline.server.api.errors import THREAD_UNSUPPORTED
-from paceline.server.api.openai.chat_body import TOOL_NAME, Effort
+from paceline.server.api.openai.chat_body import TOOL_NAME, Effort, ThinkingFields
 from paceline.server.api.relay import SingleBody, invalid, warn_skipped
 from paceline.server.api.transport import Body
 from paceline.server.chat import ChatRequest, Message, Tool
@@ -59,10 +59,10 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
-class MessagesBody(SingleBody):
+class MessagesBody(ThinkingFields, SingleBody):
     messages: list[Turn] = Field(min_length=1)
     system: str | list[Any] = ""
-    stop: list[str] = Field(default_factory=list, alias="stop_sequences")
+    stop: list[str] = Field(default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop"))
     tools: list[MessagesTool] = Field(default_factory=list)
     tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
     thinking: Thinking | None = None
@@ -88,7 +88,8 @@ class MessagesBody(SingleBody):
             allowed_tools=(choice.name,) if choice.type == "tool" else None,
             parallel_calls=choice.type != "tool" and not choice.disable_parallel_tool_use,
             schema=answer.definition if answer else None,
-            options=layered(base.options, self._thinking(served)),
+            options=layered(base.options, self.thinking_options(), self._thinking(served)),
+            template_kwargs=self.chat_template_kwargs,
         )
 
     def _messages(self) -> list[Message]:

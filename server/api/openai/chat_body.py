@@ -151,7 +151,35 @@ class ResponseFormat(Body):
         return {"type": "object"} if schema is None else schema
 
 
-class ChatBody(GenerationBody):
+class ThinkingFields(Body):
+    """What Qwen's users put in `extra_body`, whichever route their library calls."""
+
+    enable_thinking: bool | None = None
+    thinking_budget: int | None = Field(
+        None,
+        ge=-1,
+        description="The most tokens of thinking; -1 is no limit.",
+        validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "thinking_budget_tokens"),
+    )
+    preserve_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def thinking_options(self) -> Defaults:
+        switches: dict[str, Any] = {}
+        for key in ("enable_thinking", "preserve_thinking"):
+            value = self.chat_template_kwargs.get(key) if getattr(self, key) is None else getattr(self, key)
+            if isinstance(value, str):  # forms and templated configs give text
+                value = {"true": True, "false": False}.get(value.lower(), value)
+            if value not in (None, True, False):
+                param = f"chat_template_kwargs.{key}"
+                raise ApiError(400, f"{param} must be true or false.", code="invalid_value", param=param)
+            switches[key] = value
+        return Defaults(
+            thinking_budget=2**31 if self.thinking_budget == -1 else self.thinking_budget, **switches
+        )
+
+
+class ChatBody(ThinkingFields, GenerationBody):
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[FunctionTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedChoice | None = None
@@ -161,16 +189,7 @@ class ChatBody(GenerationBody):
     response_format: ResponseFormat | None = None
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None
-    thinking_budget: int | None = Field(
-        None,
-        ge=-1,
-        description="The most tokens of thinking; -1 is no limit.",
-        validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "thinking_budget_tokens"),
-    )
-    preserve_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     continue_final_message: bool = False
     modalities: list[Literal["text"]] = Field(default_factory=list)
 
@@ -190,7 +209,7 @@ class ChatBody(GenerationBody):
             tools=tuple(Tool(f.name, f.description, f.parameters, f.strict) for f in functions),
             parallel_calls=self.parallel_tool_calls and not self.legacy,
             schema=self.response_format.answer_schema() if self.response_format else None,
-            options=layered(base.options, self._thinking(), effort_options(self.reasoning_effort)),
+            options=layered(base.options, self.thinking_options(), effort_options(self.reasoning_effort)),
             top_logprobs=(self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None,
             template_kwargs=effort | self.chat_template_kwargs,
         )
@@ -202,17 +221,3 @@ class ChatBody(GenerationBody):
                 return replace(request, tool_choice=allowed.mode, allowed_tools=names)
         assert isinstance(choice, str)
         return replace(request, tool_choice=choice)
-
-    def _thinking(self) -> Defaults:
-        switches: dict[str, Any] = {}
-        for key in ("enable_thinking", "preserve_thinking"):
-            value = self.chat_template_kwargs.get(key) if getattr(self, key) is None else getattr(self, key)
-            if isinstance(value, str):  # forms and templated configs give text
-                value = {"true": True, "false": False}.get(value.lower(), value)
-            if value not in (None, True, False):
-                param = f"chat_template_kwargs.{key}"
-                raise ApiError(400, f"{param} must be true or false.", code="invalid_value", param=param)
-            switches[key] = value
-        return Defaults(
-            thinking_budget=2**31 if self.thinking_budget == -1 else self.thinking_budget, **switches
-        )

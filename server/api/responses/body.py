@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from paceline.server.api.openai.chat_body import Effort
+from paceline.server.api.openai.chat_body import Effort, ThinkingFields
 from paceline.server.api.relay import Json, SingleBody, invalid, warn_skipped
 from paceline.server.api.responses.items import to_messages
 from paceline.server.api.responses.tools import ResponseTool, Toolbox, flat_name
@@ -62,12 +62,14 @@ class ToolChoice(ToolName):
     tools: list[ToolName] = Field(default_factory=list)
 
 
-class ResponseBody(SingleBody):
+class ResponseBody(ThinkingFields, SingleBody):
     input: str | list[dict[str, Any]] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    max_tokens: int | None = Field(None, ge=1, alias="max_output_tokens")
+    max_tokens: int | None = Field(
+        None, ge=1, validation_alias=AliasChoices("max_output_tokens", "max_tokens")
+    )
     tools: list[ResponseTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -102,9 +104,9 @@ class ResponseBody(SingleBody):
             tools=tuple(toolbox.tools),
             parallel_calls=self.parallel_tool_calls,
             schema=self.text.format.answer_schema(),
-            options=layered(base.options, effort_options(effort)),
+            options=layered(base.options, self.thinking_options(), effort_options(effort)),
             top_logprobs=self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None,
-            template_kwargs={"reasoning_effort": effort} if effort else {},
+            template_kwargs=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
         )
         if isinstance(choice := self.tool_choice, str):
             return replace(request, tool_choice=choice)
