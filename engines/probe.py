@@ -51,9 +51,13 @@ def probe_model(spec: EngineSpec) -> Pairing:
     from paceline.engines.drafters.loading import load_drafters
     from paceline.engines.target import open_model
     from paceline.engines.target.base import Ends, LoadError, Target
+    from paceline.engines.target.encoder import supported_stages
     from paceline.engines.target.parts import PACKED_FAMILIES, decoder, family, layers_rope
 
     try:
+        if spec.embeds:
+            supported_stages(Path(spec.path))
+            return Pairing(None, [], [])
         model, _ = open_model(Path(spec.path))
     except LoadError as error:
         return Pairing(str(error), [], [])

@@ -22,6 +22,18 @@ def _read(file: Path) -> Any:
     return json.loads(file.read_bytes()) if file.is_file() else None
 
 
+def supported_stages(path: Path) -> dict[str, str]:
+    """Each stage's folder. Raises LoadError for an architecture or a stage that cannot run."""
+    family = str(_read(path / "config.json").get("model_type"))
+    module = EMBEDDING_MODEL_REMAPPING.get(family, family).replace("-", "_")
+    if not module.isidentifier() or not importlib.util.find_spec(f"mlx_vlm.models.{module}"):
+        raise LoadError(f"mlx-vlm has no embedding model of the {family} architecture")
+    stages = {s["type"].rpartition(".")[2]: s["path"] for s in _read(path / "modules.json") or ()}
+    if unknown := [stage for stage in stages if stage not in _STAGES]:
+        raise LoadError(f"its modules.json has a {unknown[0]} stage, which is not supported")
+    return stages
+
+
 class Encoder:
     def __init__(self, path: Path, backend: Backend, bits: int | None, warn: Callable[[str], None]) -> None:
         """Raises LoadError. It has run once when this returns."""
@@ -32,14 +44,8 @@ class Encoder:
             raise LoadError(f"{type(error).__name__}: {str(error).strip()[:600]}") from error
 
     def _load(self, path: Path, backend: Backend, bits: int | None, warn: Callable[[str], None]) -> None:
-        config = _read(path / "config.json")
-        family = str(config.get("model_type"))
-        module = EMBEDDING_MODEL_REMAPPING.get(family, family).replace("-", "_")
-        if not module.isidentifier() or not importlib.util.find_spec(f"mlx_vlm.models.{module}"):
-            raise LoadError(f"mlx-vlm has no embedding model of the {family} architecture")
-        stages = {s["type"].rpartition(".")[2]: s["path"] for s in _read(path / "modules.json") or ()}
-        if unknown := [stage for stage in stages if stage not in _STAGES]:
-            raise LoadError(f"its modules.json has a {unknown[0]} stage, which is not supported")
+        config, stages = _read(path / "config.json"), supported_stages(path)
+        family = config.get("model_type")
         self._pooling = _read(path / stages.get("Pooling", "1_Pooling") / "config.json")
         if self._pooling is None:
             warn(f"it has no pooling config, so it is pooled as is usual for {family}, and normalised")

@@ -111,7 +111,8 @@ def examine(flags: Mapping[str, object], config: Path | None) -> Iterator[Findin
 
 
 def _versions() -> Iterator[Finding]:
-    found = {one.name.lower().replace("_", "-"): one.version for one in metadata.distributions()}
+    # An interrupted install leaves a distribution without a name.
+    found = {(one.name or "").lower().replace("_", "-"): one.version for one in metadata.distributions()}
     listed = ", ".join(f"{name} {found.get(name, 'missing')}" for name in ("mlx", "mlx-lm", "mlx-vlm"))
     system = f"Python {platform.python_version()}, {platform.system()} on {platform.machine()}"
     yield Finding("ok", "versions", f"paceline {__version__}, {listed}\n{system}")
@@ -209,7 +210,7 @@ def _model(entry: Entry, settings: Settings, budget: int, mlx: _Mlx | None) -> I
             )
 
     pairing = None
-    if mlx and not entry.checkpoint.embeds:
+    if mlx:
         pairing = mlx.run(probe_model, entry.spec(settings, plan, frozenset()))
         if reason := pairing if isinstance(pairing, str) else pairing.error:
             fix = "take a model that mlx-vlm or mlx-lm supports, or download this one again"

@@ -7,6 +7,7 @@ import socket
 import pytest
 from huggingface_hub import constants
 
+from paceline.cli.checks import examine
 from paceline.server.pool import hub
 
 
@@ -71,6 +72,11 @@ def test_doctor_reports_every_problem_at_once(paceline, home, cache, tiny, monke
     alien = shutil.copytree(tiny.dflash(tiny.qwen3), home / "alien")
     config = json.loads((alien / "config.json").read_text())
     (alien / "config.json").write_text(json.dumps(config | {"vocab_size": 248320}))
+    for family in ("bert", "mpnet"):
+        embedder = shutil.copytree(tiny.llama, home / family)
+        config = json.loads((embedder / "config.json").read_text())
+        (embedder / "config.json").write_text(json.dumps(config | {"model_type": family}))
+        (embedder / "modules.json").write_text('[{"type": "Transformer", "path": ""}]')
     (home / "paceline.toml").write_text(
         f"""
         memory_bytes = "1GiB"
@@ -79,6 +85,8 @@ def test_doctor_reports_every_problem_at_once(paceline, home, cache, tiny, monke
         models.huge = {{path = "{tiny.llama}", request_bytes = "2GiB"}}
         models.gone = {{path = "./gone"}}
         models.mute = {{path = "./mute"}}
+        models.bert = {{path = "./bert"}}
+        models.mpnet = {{path = "./mpnet"}}
         models.later = {{path = "owner/model"}}
         """
     )
@@ -96,7 +104,9 @@ def test_doctor_reports_every_problem_at_once(paceline, home, cache, tiny, monke
         "of mute cannot be used: it has no tokenizer.json",
         "Fix: paceline pull owner/model",
         "is in use",
-        "4 error(s)",
+        "ok model bert",
+        "error model mpnet cannot be loaded: mlx-vlm has no embedding model of the mpnet",
+        "5 error(s)",
     ):
         assert expected in result.said
 
@@ -105,3 +115,9 @@ def test_doctor_checks_the_device_despite_a_bad_config(paceline, home):
     (home / "paceline.toml").write_text("max_contxt = 1")
     result = paceline("doctor")
     assert result.status == 1 and "the nearest is max_context" in result.out and "ok device" in result.said
+
+
+def test_doctor_survives_what_an_interrupted_install_leaves(home, monkeypatch):
+    (home / "half-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(home)
+    assert next(examine({}, None)).topic == "versions"
