@@ -77,7 +77,7 @@ def private_server(*flags: str, env: Mapping[str, str] | None = None) -> Iterato
     """
     key = secrets.token_urlsafe()
     own = private_settings(key)
-    with launch("--host", "127.0.0.1", *flags, env={**os.environ, **own, **(env or {})}) as server:
+    with launch("--host=127.0.0.1", "--alone", *flags, env={**os.environ, **own, **(env or {})}) as server:
         server.api_key = (env or {}).get("PACELINE_API_KEY", key)
         server.wait()
         yield server

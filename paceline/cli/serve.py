@@ -76,6 +76,7 @@ def serve(
     ] = None,
     log_level: Annotated[str | None, Option(metavar="LEVEL", help="debug, info, warning or error.")] = None,
     parent: Annotated[int | None, Option(hidden=True, help="Exit when this parent process does.")] = None,
+    alone: Annotated[bool, Option("--alone", hidden=True, help="Load only --model at start.")] = False,
 ) -> None:
     """Serve models over OpenAI's API.
 
@@ -92,6 +93,10 @@ def serve(
         key: value for key, value in context.params.items() if key in Settings.model_fields and value != ()
     }
     settings = load_settings(flags | {"model": model[0] if model else None}, config)
+    if alone:  # a command's own server must not load a second copy of what the user's server has pinned
+        on_demand = {"preload": False, "pinned": False}
+        models = {name: section.model_copy(update=on_demand) for name, section in settings.models.items()}
+        settings = settings.model_copy(update={"models": models})
     logging.getLogger("paceline").setLevel(settings.log_level.upper())
     if settings.log_level == "debug":
         logging.getLogger("uvicorn").setLevel(logging.INFO)

@@ -152,7 +152,8 @@ class Fleet:
         env = os.environ | private_settings(key)
         env |= {"PACELINE_DISK_CACHE_DIR": scratch, "PACELINE_LOG_LEVEL": "warning"}
         env["PACELINE_RECORD_REQUESTS"] = "false"  # a drafter must not be trained on what measures it
-        program = (sys.executable, "-m", "mlx_lm", "server") if variant.mlx_lm else (*PACELINE, "serve")
+        ours = (*PACELINE, "serve", "--alone")
+        program = (sys.executable, "-m", "mlx_lm", "server") if variant.mlx_lm else ours
         flags = ("--model", str(variant.model), *variant.flags, "--host", "127.0.0.1", "--port", str(port))
 
         def relay(line: str) -> None:

@@ -10,8 +10,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
+from paceline.cli.private import private_server
 from paceline.server.evals.client import Endpoint
 from tests.support.server import TIMEOUT_S, serve
 
@@ -92,6 +94,13 @@ def test_a_conversation_with_its_own_server_survives_ctrl_c(home, tiny):
         process.kill()
         os.close(ours)
     socket.create_server(("127.0.0.1", port)).close()  # its server has gone
+
+
+def test_a_private_server_leaves_the_models_that_the_settings_pin_unloaded(home, tiny):
+    (home / "paceline.toml").write_text(f'[models.big]\npath = "{tiny.qwen3}"\npinned = true\n')
+    with private_server("--model", str(tiny.llama)) as private:
+        states = httpx.get(f"{private.url}/health").json()["models"]
+    assert states == {tiny.llama.name: "ready", "big": "unloaded"}
 
 
 def test_the_health_check_needs_no_key_and_fails_without_a_server(server):
