@@ -28,7 +28,9 @@ class CpuOps:
             by_x, terms = self._device.norm_gradient(inputs[0], inputs[1], change, eps)
             return by_x, terms.reshape(-1, weight.size).sum(axis=0)
 
-        return _apply(lambda x, weight: self._device.normalize(x, weight, None, eps, False), backward, x, weight)
+        return _apply(
+            lambda x, weight: self._device.normalize(x, weight, None, eps, False), backward, x, weight
+        )
 
     def swiglu(self, gate: mx.array, x: mx.array) -> mx.array:
         def backward(inputs: Sequence[mx.array], change: mx.array, _: mx.array) -> Sequence[mx.array]:
@@ -36,7 +38,9 @@ class CpuOps:
 
         return _apply(lambda gate, x: self._device.swiglu(gate, x), backward, gate, x)
 
-    def attend(self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array, scale: float) -> mx.array:
+    def attend(
+        self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array, scale: float
+    ) -> mx.array:
         device, product = self._device, self._device.matmul
         grouped = queries.reshape(keys.shape[0], -1, queries.shape[2])
         # Made outside the function, so that the backward pass can use them again.
