@@ -114,14 +114,15 @@ def _private(
     from paceline.config.settings import ConfigError
     from paceline.server.evals.client import Endpoint
     from paceline.server.pool import hub
+    from paceline.server.pool.catalog import model_behind, only_default
     from paceline.server.pool.survey import Survey
 
     name = None
-    if model:  # a profile or `<id>:no-think` is a name to ask for, and its model is the one to load
-        known = Survey(load_settings(config=config))
-        if served := next((one for one in known.served() if one.name == model), None):
-            name, model = model, served.model_id
-    survey = Survey(load_settings({"model": model, "draft_model": drafters, "quantize": quantize}, config))
+    # A profile or `<id>:no-think` is a name to ask for, and its model is the one to load.
+    if model and (behind := model_behind(load_settings(config=config), model)) != model:
+        name, model = model, behind
+    flags = {"model": model, "draft_model": drafters, "quantize": quantize}
+    survey = Survey(only_default(load_settings(flags, config)))
     if survey.mistakes:
         raise ConfigError("\nError: ".join(survey.mistakes))
     for hub_id in survey.downloads:

@@ -76,7 +76,7 @@ def serve(
     ] = None,
     log_level: Annotated[str | None, Option(metavar="LEVEL", help="debug, info, warning or error.")] = None,
     parent: Annotated[int | None, Option(hidden=True, help="Exit when this parent process does.")] = None,
-    alone: Annotated[bool, Option("--alone", hidden=True, help="Load only --model at start.")] = False,
+    alone: Annotated[bool, Option("--alone", hidden=True, help="Leave out the other models.")] = False,
 ) -> None:
     """Serve models over OpenAI's API.
 
@@ -86,6 +86,7 @@ def serve(
     from paceline.config.settings import ConfigError, Settings
     from paceline.server.listener import allow_many_connections, answering_503, listen, url_of
     from paceline.server.pool import Pool, hub
+    from paceline.server.pool.catalog import only_default
 
     if model and len(model) > 1:
         raise ConfigError("--model is given more than once; for several models use --model-dir or --config")
@@ -93,10 +94,8 @@ def serve(
         key: value for key, value in context.params.items() if key in Settings.model_fields and value != ()
     }
     settings = load_settings(flags | {"model": model[0] if model else None}, config)
-    if alone:  # a command's own server must not load a second copy of what the user's server has pinned
-        on_demand = {"preload": False, "pinned": False}
-        models = {name: section.model_copy(update=on_demand) for name, section in settings.models.items()}
-        settings = settings.model_copy(update={"models": models})
+    if alone:
+        settings = only_default(settings)
     logging.getLogger("paceline").setLevel(settings.log_level.upper())
     if settings.log_level == "debug":
         logging.getLogger("uvicorn").setLevel(logging.INFO)

@@ -42,6 +42,39 @@ def default_model() -> str:
     return "mlx-community/Qwen3.5-4B-4bit" if apple else "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
+def _labels(settings: Settings) -> dict[str | None, str]:
+    """What `model` may hold to mean one of the sections, and that section's name."""
+    return {label: name for name, s in settings.models.items() for label in (s.path, *s.aliases, name)}
+
+
+def model_behind(settings: Settings, name: str | None) -> str | None:
+    """Follows profiles and `:no-think`, by the settings alone: the model need not be downloaded yet."""
+    for _ in range(len(settings.profiles) + 1):  # profiles may form a circle
+        if name is not None and name not in settings.profiles and name not in _labels(settings):
+            name = name.removesuffix(NO_THINK)
+        if name is None or name not in settings.profiles:
+            break
+        name = settings.profiles[name].model
+    return name or settings.model
+
+
+def only_default(settings: Settings) -> Settings:
+    """For a command's own server, which must not download or load what else the user's server has."""
+    models, profiles, labels = settings.models, settings.profiles, _labels(settings)
+
+    def section(name: str | None) -> str | None:
+        return name and (labels.get(name) or hub.model_id(name))
+
+    if own := section(settings.model):
+        models = {name: one for name, one in models.items() if name == own}
+        profiles = {
+            name: one for name, one in profiles.items() if section(model_behind(settings, name)) == own
+        }
+    on_demand = {"preload": False, "pinned": False}
+    models = {name: one.model_copy(update=on_demand) for name, one in models.items()}
+    return settings.model_copy(update={"models": models, "profiles": profiles})
+
+
 def _describe_drafter(name: str, checkpoint: Checkpoint) -> str:
     if checkpoint.path.is_file():
         return gguf_advice(name)
@@ -83,8 +116,9 @@ class Catalog:
             self._publish(replace(base, name=name, defaults=defaults), f"profiles.{name}")
 
     def listing(self) -> list[Served]:
+        """Embedding models come last, because a client that is given no name chats with the first."""
         self._rescan()
-        return list(self._served.values())
+        return sorted(self._served.values(), key=lambda served: served.embeds)
 
     def resolve(self, name: str | None) -> Served:
         name = name or self._only()
@@ -122,7 +156,7 @@ class Catalog:
             if paired:
                 raise ConfigError(f"{next(iter(paired))} needs `model`, or a place in a model's own section")
             return sections
-        known = {label: name for name, s in sections.items() for label in (s.path, *s.aliases, name)}
+        known = _labels(settings)
         name = known.get(location) or (location if location in self._found else hub.model_id(location))
         own = sections.pop(name, ModelSettings())
         path = {} if location in known or location in self._found else {"path": location}

@@ -15,6 +15,7 @@ import pytest
 
 from paceline.cli.private import private_server
 from paceline.server.evals.client import Endpoint
+from paceline.server.pool import hub
 from tests.support.server import TIMEOUT_S, serve
 
 ANSWER = "<think>\nA greeting.\n</think>\n\nGood day!"
@@ -96,11 +97,43 @@ def test_a_conversation_with_its_own_server_survives_ctrl_c(home, tiny):
     socket.create_server(("127.0.0.1", port)).close()  # its server has gone
 
 
-def test_a_private_server_leaves_the_models_that_the_settings_pin_unloaded(home, tiny):
-    (home / "paceline.toml").write_text(f'[models.big]\npath = "{tiny.qwen3}"\npinned = true\n')
+def test_a_private_server_leaves_out_the_other_models_and_their_profiles(home, tiny):
+    (home / "paceline.toml").write_text(
+        '[models.big]\npath = "./not-here"\npinned = true\n[profiles.voice]\nmodel = "big"\n'
+    )
     with private_server("--model", str(tiny.llama)) as private:
         states = httpx.get(f"{private.url}/health").json()["models"]
-    assert states == {tiny.llama.name: "ready", "big": "unloaded"}
+    assert states == {tiny.llama.name: "ready"}
+
+
+@pytest.mark.parametrize("name", ["small", "brief", "briefer", "small:no-think"])
+def test_only_the_chats_model_is_downloaded_whatever_name_it_goes_by(paceline, home, monkeypatch, name):
+    (home / "paceline.toml").write_text(
+        """
+        model = "owner/big"
+        models.one = {path = "owner/wanted", aliases = ["small"], draft_model = "owner/drafter"}
+        models.other = {path = "owner/other", pinned = true}
+        profiles.brief.model = "small"
+        profiles.briefer.model = "brief:no-think"
+        profiles.voice.model = "owner/big"
+        """
+    )
+    fetched = []
+
+    def stop(*_):
+        raise hub.ConfigError("stopped")
+
+    monkeypatch.setattr(hub, "fetch", fetched.append)
+    monkeypatch.setattr("paceline.cli.private.private_server", stop)
+    assert "stopped" in paceline("chat", "--model", name, "Hi").err
+    assert fetched == ["owner/wanted", "owner/drafter"]
+
+
+def test_a_profile_of_the_default_model_shapes_a_private_chat(paceline, home, tiny):
+    model = tiny.scripted(ANSWER, name="polite")
+    (home / "paceline.toml").write_text(f'model = "{model}"\n[profiles.brief]\nmax_tokens = 2\n')
+    result = paceline("chat", "--model", "brief", "Hi")
+    assert result.status == 0 and "[2 tokens" in result.err
 
 
 def test_the_health_check_needs_no_key_and_fails_without_a_server(server):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from paceline.config.load import read_config
+from paceline.config.settings import Settings
 from paceline.server.pool.catalog import Catalog
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "config/examples"
@@ -19,6 +20,13 @@ def catalog(name, tiny):
 def test_home_assistant_preselects_a_model_that_does_not_think(tiny):
     first = catalog("voice-assistant.toml", tiny).listing()[0]
     assert (first.name, first.defaults.enable_thinking) == ("voice", False)
+
+
+def test_an_embedding_model_is_never_the_one_preselected(tiny, download):
+    models = {"embed": download("sentence-transformers/all-MiniLM-L6-v2"), "chat": tiny.llama}
+    settings = Settings(models={name: {"path": str(path)} for name, path in models.items()})
+    names = [served.name for served in Catalog(settings, 2**33).listing()]
+    assert names == ["chat", "chat:no-think", "embed"]
 
 
 def test_the_agents_model_has_both_drafters_and_its_profiles(tiny):
