@@ -11,9 +11,13 @@ from paceline.config.settings import ConfigError
 
 
 def import_settings(path: Path) -> Imported:
-    """The content tells the format, so the file may have any name. Raises ConfigError."""
+    """The content tells the format, whatever the file's name. Raises ConfigError."""
     text = read_text(path)
     try:
+        if path.suffix.lower() == ".toml":  # it would pass for INI, and give nonsense
+            raise ConfigError(
+                "give oMLX's model_settings.json or llama.cpp's models.ini; TOML goes to --output"
+            )
         if text.lstrip().startswith("{") or path.suffix.lower() == ".json":
             return import_omlx(text, path.absolute().parent)
         return import_llama_cpp(parse_ini(text))

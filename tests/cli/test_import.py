@@ -141,3 +141,9 @@ def test_a_bad_file_is_refused_with_the_cause(paceline, home, text, cause):
     result = paceline("config", "import", "theirs")
     assert (result.status, result.out) == (2, "")
     assert "theirs: " in result.err and cause in result.err
+
+
+def test_our_own_settings_are_not_read_as_ini(paceline, home):
+    (home / "paceline.toml").write_text('[models.small]\npath = "owner/model"\n')
+    result = paceline("config", "import", "paceline.toml")
+    assert (result.status, result.out) == (2, "") and "models.ini" in result.err
