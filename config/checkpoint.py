@@ -59,6 +59,23 @@ class Checkpoint:
         return self.embeds or self.number(*_CONTEXT_KEYS) or _UNSTATED_CONTEXT
 
     @property
+    def quantized_bits(self) -> int | None:
+        quantization = self.config.get("quantization")
+        bits = quantization.get("bits") if isinstance(quantization, dict) else None
+        return bits if isinstance(bits, int) and bits > 0 else None
+
+    @property
+    def bits(self) -> int | None:
+        """Of a weight on disk. None for a GGUF file, whose tensors are not read."""
+        largest = max(self.tensors, key=lambda tensor: tensor.size, default=None)
+        stored = 8 * largest.size // largest.values if largest and largest.shape and largest.values else None
+        return self.quantized_bits or stored
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors)
+
+    @property
     def has_mtp(self) -> bool:
         """From the tensors: `mtp_num_hidden_layers` survives in conversions that dropped the head."""
         return self.kind == "model" and any("mtp" in tensor.name.split(".") for tensor in self.tensors)

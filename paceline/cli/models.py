@@ -56,15 +56,12 @@ def models(
 
 
 def _row(name: str, state: str, checkpoint: "Checkpoint") -> Row:
-    quantization = checkpoint.config.get("quantization")
-    largest = max(checkpoint.tensors, key=lambda tensor: tensor.size, default=None)
-    stored = 8 * largest.size // largest.values if largest and largest.shape and largest.values else None
     return Row(
         name,
         state,
         kind="embedding" if checkpoint.embeds else checkpoint.kind,
-        size_bytes=sum(tensor.size for tensor in checkpoint.tensors),
-        bits=quantization.get("bits") if isinstance(quantization, dict) else stored,
+        size_bytes=checkpoint.size,
+        bits=checkpoint.bits,
         context=checkpoint.context if checkpoint.kind == "model" else None,
         path=str(checkpoint.path),
     )

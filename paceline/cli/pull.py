@@ -59,6 +59,6 @@ def _pull(name: str) -> str:
             f"{name} is {'here already' if os.path.exists(name) else 'not a Hub id such as owner/name'}"
         )
     checkpoint = read_checkpoint(hub.download(hub_id))
-    size = format_bytes(sum(tensor.size for tensor in checkpoint.tensors))
+    size = format_bytes(checkpoint.size)
     flags = "--model" if checkpoint.kind == "model" else "--model ITS_TARGET --draft-model"
     return f"{hub_id}: {size} in {checkpoint.path}\n  paceline serve {flags} {hub_id}"

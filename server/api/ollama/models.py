@@ -23,15 +23,9 @@ def _entry(pool: Pool, served: Served) -> Entry:
     return pool.catalog.entries[served.model_id]
 
 
-def _stored_bits(entry: Entry) -> int | None:
-    quantization = entry.checkpoint.config.get("quantization")
-    bits = quantization.get("bits") if isinstance(quantization, dict) else None
-    return bits if isinstance(bits, int) and bits > 0 else None
-
-
 def _parameters(entry: Entry) -> int:
     """Close, for a quantised checkpoint: a few of its layers may have more bits than the rest."""
-    tensors, bits = entry.checkpoint.tensors, _stored_bits(entry)
+    tensors, bits = entry.checkpoint.tensors, entry.checkpoint.quantized_bits
     packed = {t.name.removesuffix("scales") + "weight" for t in tensors if t.name.endswith(".scales")}
     own = (tensor for tensor in tensors if not tensor.name.endswith((".scales", ".biases")))
     return sum(t.size * 8 // bits if bits and t.name in packed else t.values for t in own)
@@ -39,16 +33,14 @@ def _parameters(entry: Entry) -> int:
 
 def _details(entry: Entry) -> Json:
     family, count = str(entry.checkpoint.config.get("model_type")), _parameters(entry)
-    bits = _stored_bits(entry) or entry.options.quantize
-    largest = max(entry.checkpoint.tensors, key=lambda tensor: tensor.size, default=None)
-    width = 8 * largest.size // largest.values if largest and largest.values else 16
+    bits = entry.checkpoint.quantized_bits or entry.options.quantize
     return {
         "parent_model": "",
         "format": "safetensors",
         "family": family,
         "families": [family],
         "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M",
-        "quantization_level": f"Q{bits}" if bits else f"F{width}",
+        "quantization_level": f"Q{bits}" if bits else f"F{entry.checkpoint.bits or 16}",
     }
 
 
@@ -58,7 +50,7 @@ def _listed(pool: Pool, served: Served) -> Json:
         "name": served.name,
         "model": served.name,
         "modified_at": timestamp(served.created),
-        "size": sum(tensor.size for tensor in entry.checkpoint.tensors),
+        "size": entry.checkpoint.size,
         "digest": hashlib.sha256(f"{served.name}@{served.created}".encode()).hexdigest(),
         "details": _details(entry),
     }
