@@ -48,6 +48,39 @@ INLINE F load_real(Storage type, const byte* from, int vector) {
 #endif
 #define EACH_SUM UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2; v++)
 
+// Adds one group's integer products to `sums`, and moves `panel` past its codes.
+template <int R, int bits, int group>
+INLINE void add_group(I (&sums)[R][2], const byte*& panel, const byte* const* x, Prefetch& ahead) {
+#if !defined(ISA_avx512) && !defined(ISA_neon)
+  if constexpr (bits == 4) {
+    constexpr int run = 32;  // 16 products of a nibble and a byte, which is what 16 bits hold
+    UNROLL for (int first = 0; first < group; first += run) {
+      Shorts narrow[R][2] = {};
+      UNROLL for (int i = first; i < first + run; i += 8, panel += kStepBytes) {
+        U w[2] = {load<U>(panel), load<U>(panel + 4 * W)};
+        ahead.advance();
+        EACH_SUM narrow[r][v] = add_nibbles(narrow[r][v], w[v] & 0x0f0f0f0f, splat_word(x[r] + i));
+        EACH_SUM narrow[r][v] = add_nibbles(narrow[r][v], w[v] >> 4 & 0x0f0f0f0f, splat_word(x[r] + i + 4));
+      }
+      EACH_SUM sums[r][v] += pair_sums(narrow[r][v]);
+    }
+    return;
+  }
+#endif
+  UNROLL_GROUP for (int i = 0; i < group; i += 32 / bits, panel += kStepBytes) {
+    U w[2] = {load<U>(panel), load<U>(panel + 4 * W)};
+    ahead.advance();
+    if constexpr (bits == 4) {
+      U low[2] = {w[0] & 0x0f0f0f0f, w[1] & 0x0f0f0f0f};
+      U high[2] = {w[0] >> 4 & 0x0f0f0f0f, w[1] >> 4 & 0x0f0f0f0f};
+      EACH_SUM sums[r][v] = dot_bytes(sums[r][v], low[v], splat_word(x[r] + i));
+      EACH_SUM sums[r][v] = dot_bytes(sums[r][v], high[v], splat_word(x[r] + i + 4));
+    } else {
+      EACH_SUM sums[r][v] = dot_bytes(sums[r][v], kSignedWeights ? w[v] ^ 0x80808080 : w[v], splat_word(x[r] + i));
+    }
+  }
+}
+
 // out[R][kPanel] = rows . panel. The float sums stay in memory, to leave the registers to the integer ones.
 template <int R, int bits, int group>
 __attribute__((noinline)) void quantized_tile(const Panels& matrix, const byte* panel, const byte* const* rows,
@@ -60,22 +93,7 @@ __attribute__((noinline)) void quantized_tile(const Panels& matrix, const byte* 
   EACH_SUM x[r] = rows[r], store(out + r * kPanel + v * W, F{});
   for (size_t k = 0; k < depth; k += group) {
     I sums[R][2] = {};
-    UNROLL_GROUP for (int i = 0; i < group; i += 32 / bits, panel += kStepBytes) {
-      U w[2] = {load<U>(panel), load<U>(panel + 4 * W)};
-      ahead.advance();
-      if constexpr (bits == 4) {
-        U low[2] = {w[0] & 0x0f0f0f0f, w[1] & 0x0f0f0f0f};
-        U high[2] = {w[0] >> 4 & 0x0f0f0f0f, w[1] >> 4 & 0x0f0f0f0f};
-#if defined(ISA_avx512) || defined(ISA_neon)
-        EACH_SUM sums[r][v] = dot_bytes(sums[r][v], low[v], splat_word(x[r] + i));
-        EACH_SUM sums[r][v] = dot_bytes(sums[r][v], high[v], splat_word(x[r] + i + 4));
-#else
-        EACH_SUM sums[r][v] = dot_nibbles(sums[r][v], low[v], splat_word(x[r] + i), high[v], splat_word(x[r] + i + 4));
-#endif
-      } else {
-        EACH_SUM sums[r][v] = dot_bytes(sums[r][v], kSignedWeights ? w[v] ^ 0x80808080 : w[v], splat_word(x[r] + i));
-      }
-    }
+    add_group<R, bits, group>(sums, panel, x, ahead);
     if (R > 2) asm volatile("" : "+r"(out));  // or the compiler would move them into registers
     F scale[2] = {load_real(type, panel, 0), load_real(type, panel, 1)};
     F bias[2] = {load_real(type, panel, 2), load_real(type, panel, 3)};

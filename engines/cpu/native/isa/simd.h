@@ -37,6 +37,7 @@ using Vector __attribute__((vector_size(N * sizeof(T)))) = T;
 using F = Vector<float, W>;
 using I = Vector<int32_t, W>;
 using U = Vector<uint32_t, W>;
+using Shorts = Vector<int16_t, 2 * W>;
 using Lanes = std::make_integer_sequence<int, W>;
 
 template <class V = F>
@@ -80,7 +81,7 @@ INLINE U zip(U a, U b, std::integer_sequence<int, lane...>) {
   return shuffle<(from + lane / 2 + lane % 2 * W)...>(a, b);
 }
 
-// In the integer products, each lane multiplies four unsigned weight bytes by four signed activation bytes.
+// In the integer products, each lane multiplies four weight bytes by four signed activation bytes.
 #if defined(ISA_avx512)
 
 INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
@@ -113,14 +114,17 @@ INLINE void store_int8(void* to, I value) {
   __m128i words = _mm_packs_epi32(low, high);
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
 }
-INLINE __m256i pair_sums(U weights, U x) { return _mm256_maddubs_epi16(__m256i(weights), __m256i(x)); }
-INLINE I quad_sums(__m256i pairs, int gain) { return I(_mm256_madd_epi16(pairs, _mm256_set1_epi16(gain))); }
-INLINE I dot_bytes(I sum, U weights, U x) {  // by nibbles, because whole bytes would saturate
-  return sum + quad_sums(pair_sums(weights & 0x0f0f0f0f, x), 1) +
-         quad_sums(pair_sums(weights >> 4 & 0x0f0f0f0f, x), 16);
+INLINE Shorts pair_products(U weights, U x) { return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x))); }
+INLINE I pair_sums(Shorts products) { return I(_mm256_madd_epi16(__m256i(products), _mm256_set1_epi16(1))); }
+// Unsigned bytes would saturate, so the weights are signed and give their signs to x.
+INLINE I dot_bytes(I sum, U weights, U x) {
+  __m256i w = __m256i(weights);
+  return sum + pair_sums(pair_products(U(_mm256_abs_epi8(w)), U(_mm256_sign_epi8(__m256i(x), w))));
 }
-INLINE I dot_nibbles(I sum, U low, U x_low, U high, U x_high) {
-  return sum + quad_sums(_mm256_add_epi16(pair_sums(low, x_low), pair_sums(high, x_high)), 1);
+// Assembly, because GCC would reorder a run of additions until the terms no longer fit the registers.
+INLINE Shorts add_nibbles(Shorts sum, U weights, U x) {
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pair_products(weights, x)));
+  return sum;
 }
 
 #else
@@ -148,7 +152,6 @@ INLINE F load_f16(const void* from) {
 #if defined(ISA_neon)
 INLINE I dot_bytes(I sum, U weights, U x) { return vdotq_s32(sum, int8x16_t(weights), int8x16_t(x)); }
 #else
-using Shorts = Vector<int16_t, 2 * W>;
 using Unsigned = Vector<uint16_t, 2 * W>;
 INLINE Shorts even_products(U weights, U x) { return Shorts(weights & 0x00ff00ff) * (Shorts(Unsigned(x) << 8) >> 8); }
 INLINE Shorts odd_products(U weights, U x) { return Shorts(Unsigned(weights) >> 8) * (Shorts(x) >> 8); }
@@ -156,15 +159,14 @@ INLINE I pair_sums(Shorts products) { return (I(U(products) << 16) >> 16) + (I(p
 INLINE I dot_bytes(I sum, U weights, U x) {
   return sum + pair_sums(even_products(weights, x)) + pair_sums(odd_products(weights, x));
 }
-INLINE I dot_nibbles(I sum, U low, U x_low, U high, U x_high) {
-  return sum + pair_sums(even_products(low, x_low) + odd_products(low, x_low) + even_products(high, x_high) +
-                         odd_products(high, x_high));
+INLINE Shorts add_nibbles(Shorts sum, U weights, U x) {
+  return sum + even_products(weights, x) + odd_products(weights, x);
 }
 #endif
 
 #endif
 
-#if defined(ISA_neon)
+#if defined(ISA_neon) || defined(ISA_avx2)
 constexpr bool kSignedWeights = true;  // `dot_bytes` takes the weights less 128
 #else
 constexpr bool kSignedWeights = false;
