@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 
 from paceline.engines.loading import Say, open_backend
 from paceline.engines.messages import EngineSpec, Event, Failed, Finished, Progress, Ready, Report, Request
@@ -69,7 +70,7 @@ class Embedder:
         if not mx.isfinite(vectors).all():
             self._send([Failed(request.id, "internal", "The model gave a vector that is not finite.")])
             return
-        data, size = bytes(memoryview(mx.contiguous(vectors))), vectors.shape[1] * vectors.itemsize
+        data, size = np.array(vectors).tobytes(), vectors.shape[1] * vectors.itemsize
         self._send([Finished(request.id, "stop", [data[at : at + size] for at in range(0, len(data), size)])])
 
     def report(self) -> None:

@@ -21,7 +21,7 @@ class LoadError(Exception):
 
 def tensors(tree: object) -> dict[str, mx.array]:
     """The arrays in nested lists and dictionaries, such as a module's parameters, by dotted name."""
-    leaves: dict[str, object] = dict(tree_flatten(tree))  # type: ignore[arg-type]
+    leaves: dict[str, object] = dict(tree_flatten(tree))
     return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, mx.array)}
 
 

@@ -95,7 +95,10 @@ class Vision:
 
     def prepare(self, data: bytes) -> Picture:
         digest = hashlib.blake2b(data, salt=(self.area or 0).to_bytes(16)).digest()
-        layout = self._layouts[digest] = self._layouts.pop(digest, None) or self._lay_out(data, digest)
+        if digest not in self._layouts:
+            self._layouts[digest] = self._lay_out(data, digest)
+        self._layouts.move_to_end(digest)
+        layout = self._layouts[digest]
         if len(self._layouts) > _REMEMBERED:
             self._layouts.popitem(last=False)
         return replace(layout, data=data)

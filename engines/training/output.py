@@ -64,8 +64,9 @@ class Output:
             return Standing(settings), None
         afresh = f"or remove {self.folder} to start afresh"
         try:
-            saved, metadata = mx.load(str(self._file), return_metadata=True)  # type: ignore[misc]
-            standing = msgspec.json.decode(metadata["standing"], type=Standing)  # type: ignore[index]
+            saved, metadata = mx.load(str(self._file), return_metadata=True)
+            assert isinstance(metadata, dict)
+            standing = msgspec.json.decode(str(metadata["standing"]), type=Standing)
         except (RuntimeError, ValueError, KeyError, msgspec.DecodeError) as error:
             raise TrainingError(f"{self._file} cannot be read ({error}). Restore it, {afresh}") from None
         if standing.version != _VERSION:

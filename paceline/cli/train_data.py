@@ -27,7 +27,7 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 64  # of each file
 
 def _body(line: str, plain: bool) -> dict[str, Any]:
     try:
-        row = line if plain else json.loads(line)
+        row: Any = line if plain else json.loads(line)
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "too deeply nested")
         raise ValueError(f"it is not JSON ({reason}). Plain prompts belong in a .txt file") from None
@@ -45,7 +45,8 @@ def _body(line: str, plain: bool) -> dict[str, Any]:
         case str(prompt):
             return {"messages": [{"role": "user", "content": prompt}]}
         case {"prompt": str(prompt), **rest}:
-            return rest | {"messages": [{"role": "user", "content": prompt}]}
+            fields = {str(key): value for key, value in rest.items()}
+            return fields | {"messages": [{"role": "user", "content": prompt}]}
     raise ValueError("it has neither a list of `messages` nor a `prompt`")
 
 
