@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,3 +34,20 @@ def shared():
     if not folder.is_dir():
         pytest.skip("the third-party reference data is not beside the checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def on_kernels():
+    """Whether models run on the CPU kernels. On a Linux CPU they must."""
+    import mlx.core as mx
+
+    from paceline.engines.cpu import load_backend
+
+    return sys.platform == "linux" and mx.default_device() == mx.cpu and load_backend(None) is not None
+
+
+@pytest.fixture(scope="session")
+def exact(on_kernels):
+    """For tests of byte-equality, which only the CPU kernels promise."""
+    if not on_kernels:
+        pytest.skip("stock MLX rounds differently at each width")
