@@ -23,9 +23,12 @@ _PREPARING_S = 60.0  # for loading a grammar's tokenizer or an image processor
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, send: Callable[[list[Event]], None]) -> None:
-        self._engine, self._send = engine, send
+    def __init__(self, engine: Engine, send: Callable[[list[Event]], None], gather_s: float = 0) -> None:
+        """Rounds of the same sequences within `gather_s` are sent together."""
+        self._engine, self._send, self._gather_s = engine, send, gather_s
         self._outbox: list[Event] = []
+        self._announced: Progress | None = None
+        self._quiet_until = 0.0
         self._decoder = Decoder(engine, self._outbox.append, self._announce)
         self._prefiller = Prefiller(engine, self._outbox.append)
         spec = engine.spec
@@ -44,10 +47,14 @@ class Scheduler:
         if self._outbox:
             self._send(self._outbox.copy())
             self._outbox.clear()
+            self._announced = None
 
     def _announce(self, progress: Progress) -> None:
+        if progress == self._announced and time.monotonic() < self._quiet_until:
+            return
         self._outbox.append(progress)
         self._flush()
+        self._announced, self._quiet_until = progress, time.monotonic() + self._gather_s
 
     def submit(self, request: Request) -> None:
         if request.images or request.grammar:

@@ -19,6 +19,7 @@ from paceline.engines import messages
 from paceline.engines.messages import Cancel, Command, Event, Load, LoadFailed, Notice, Progress, Submit
 
 _REPORT_S = 1.0
+_GATHER_S = 0.025  # waking the front end for every fast round would take a core from the next
 _PR_SET_PDEATHSIG = 1
 
 
@@ -70,7 +71,7 @@ def serve(channel: Channel) -> None:
             ready = scheduler.ready
         else:
             engine, ready = load_engine(load.spec, progress, lambda text: channel.send([Notice(text)]))
-            scheduler = Scheduler(engine, channel.send)
+            scheduler = Scheduler(engine, channel.send, _GATHER_S)
     except LoadError as error:
         channel.send([LoadFailed(f"{load.spec.model_id} cannot be loaded: {error}")])
         return

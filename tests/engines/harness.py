@@ -72,9 +72,9 @@ class Rig:
         self.engine, self.ready = load_engine(spec, lambda stage: None, self.notices.append)
         self.restart()
 
-    def restart(self):
+    def restart(self, gather_s=0):
         """A new scheduler, which takes up changes made to the engine."""
-        self.scheduler = Scheduler(self.engine, self._receive)
+        self.scheduler = Scheduler(self.engine, self._receive, gather_s)
 
     def _receive(self, events):
         self.events += events

@@ -178,3 +178,15 @@ def test_memory_is_wired_only_when_asked(tiny, monkeypatch):
     rig = Rig(tiny.llama, wired_memory=True)
     rig.run(request())
     assert calls == [rig.ready.weight_bytes]
+
+
+def test_fast_rounds_share_a_message_but_the_first_token_and_the_end_do_not_wait(tiny):
+    rig = Rig(tiny.llama)
+    expected = rig.run(request(max_tokens=30, reuse=False)).tokens
+    rig.restart(gather_s=3600)
+    answer, seen = rig.submit(request(max_tokens=30, reuse=False)), set()
+    while answer.end is None:
+        rig.scheduler.step()
+        seen.add(len(answer.tokens))
+    assert seen - {0} == {1, 30}
+    assert answer.tokens == expected
