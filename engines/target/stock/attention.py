@@ -73,8 +73,8 @@ def _rotate(x: mx.array, rope: Rope, periods: mx.array, span: Span) -> mx.array:
 
 
 def _by_head(x: mx.array, norm: Module | None) -> mx.array:
-    """[T, heads, head_dim] to [1, heads, T, head_dim]."""
-    return (x if norm is None else norm(x)).swapaxes(0, 1)[None]
+    """[1, T, heads, head_dim] to [1, heads, T, head_dim]."""
+    return (x if norm is None else norm(x)).swapaxes(1, 2)
 
 
 def _cut(x: mx.array, span: Span) -> mx.array:
@@ -99,7 +99,7 @@ class StockAttention(Block):
         parts = self._parts
         if not normed and parts.norm is not None:
             x = parts.norm(x)
-        shape = (-1, parts.kv_heads, parts.head_dim)
+        shape = (1, -1, parts.kv_heads, parts.head_dim)
         keys = _by_head(parts.k_proj(x).reshape(shape), parts.k_norm)
         values = _by_head(parts.v_proj(x).reshape(shape), None)
         for span, cache in zip(rows.spans, caches, strict=True):
@@ -118,7 +118,7 @@ class StockAttention(Block):
         if parts.norm is not None:
             x = parts.norm(x)
         self.write(x, rows, caches, normed=True)
-        queries, gate = parts.q_proj(x).reshape(size, parts.heads, -1), None
+        queries, gate = parts.q_proj(x).reshape(1, size, parts.heads, -1), None
         if parts.gated:
             queries, gate = mx.split(queries, 2, axis=-1)
         queries = _by_head(queries, parts.q_norm)
@@ -126,7 +126,7 @@ class StockAttention(Block):
             self._attend(_rotate(_cut(queries, span), parts.rope, self._periods, span), cache)
             for span, cache in zip(rows.spans, caches, strict=True)
         ]
-        y = mx.concatenate(outputs, axis=2)[0].swapaxes(0, 1)
+        y = mx.concatenate(outputs, axis=2).swapaxes(1, 2)
         if gate is not None:
             y = y * mx.sigmoid(gate)
         result: mx.array = parts.o_proj(y.reshape(size, -1))

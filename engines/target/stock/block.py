@@ -24,8 +24,8 @@ class StockRowMap(Block):
 class StockFeedForward(Block):
     def __init__(self, norm: Module | None, mlp: Module) -> None:
         super().__init__(norm, mlp)
-        self._norm, self._mlp = norm, mlp
-        if mx.default_device() == mx.cpu and "switch_mlp" in mlp:
+        self._norm, self._mlp, self._routed = norm, mlp, "switch_mlp" in mlp
+        if mx.default_device() == mx.cpu and self._routed:
             # MLX's CPU back end multiplies unquantised experts in float32 only.
             for projection in mlp.switch_mlp.children().values():
                 if "weight" in projection and "scales" not in projection:
@@ -33,5 +33,5 @@ class StockFeedForward(Block):
 
     def __call__(self, x: mx.array, residual: mx.array | None) -> mx.array:
         normed = x if self._norm is None else self._norm(x)
-        y: mx.array = self._mlp(normed[None])[0].astype(x.dtype)
+        y: mx.array = (self._mlp(normed[None])[0] if self._routed else self._mlp(normed)).astype(x.dtype)
         return y if residual is None else residual + y
