@@ -7,6 +7,7 @@ import os
 import shlex
 import socket
 import sys
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
@@ -20,6 +21,7 @@ from paceline.server.pool import Pool
 log = logging.getLogger(__name__)
 
 _FLUSH_S = 2  # for the errors of requests that outlasted the drain to reach their clients
+_IDLE_TICK_S = 1
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so they never write to a closing one
 
 
@@ -39,9 +41,12 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._settings, self._pool, self._url, self._parent = settings, pool, url, parent
         self._announced = self._hurry = self.failed = False
+        self._signalled = asyncio.Event()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._hurry, self.should_exit = self.should_exit, True
+        with suppress(RuntimeError):  # the loop has ended
+            asyncio.get_running_loop().call_soon_threadsafe(self._signalled.set)
 
     async def on_tick(self, counter: int) -> bool:
         preload: asyncio.Task[None] = self._app.state.preload
@@ -52,9 +57,12 @@ class _Server(uvicorn.Server):
                 self.failed = self.should_exit = True
             else:
                 print(self._welcome(), flush=True)
+        elif self._announced and not self.should_exit:
+            with suppress(TimeoutError):  # uvicorn would wake an idle server ten times a second
+                await asyncio.wait_for(self._signalled.wait(), _IDLE_TICK_S)
         if self._parent is not None and os.getppid() != self._parent:
             self._hurry = self.should_exit = True
-        return await super().on_tick(counter)
+        return await super().on_tick(0)  # on the first of its ticks it renews the Date header
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.create_task(self._end_drain())
