@@ -81,7 +81,7 @@ def _key_values(model: Checkpoint) -> int:
 
 def _weights(checkpoint: Checkpoint, bits: int | None) -> int:
     if bits is None or any(tensor.name.endswith(".scales") for tensor in checkpoint.tensors):
-        return sum(tensor.size for tensor in checkpoint.tensors)
+        return checkpoint.size
     total = 0.0
     for tensor in checkpoint.tensors:
         tower = "visual" in tensor.name or "vision" in tensor.name

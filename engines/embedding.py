@@ -70,7 +70,7 @@ class Embedder:
         if not mx.isfinite(vectors).all():
             self._send([Failed(request.id, "internal", "The model gave a vector that is not finite.")])
             return
-        data, size = np.array(vectors).tobytes(), vectors.shape[1] * vectors.itemsize
+        data, size = np.asarray(vectors).tobytes(), vectors.shape[1] * vectors.itemsize
         self._send([Finished(request.id, "stop", [data[at : at + size] for at in range(0, len(data), size)])])
 
     def report(self) -> None:
