@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from paceline.config.checkpoint import Checkpoint, Tensor
 from paceline.config.drafters import Widths
 from paceline.config.features import Feature
-from paceline.config.layers import Layer, group_size, read_layers
-from paceline.config.packing import PLAIN, kv_widths
+from paceline.config.layers import Layer, read_layers
+from paceline.config.packing import PLAIN, fragile, kv_widths
 from paceline.config.settings import ModelOptions
 
 MOST_CHUNK_TOKENS = 2048  # prompt rows in a pass
@@ -27,6 +27,7 @@ _LEAST_CHUNK_TOKENS = 512
 _PASS_BYTES = 2**29  # of activations, unless the least chunk takes more
 _LEAST_FREED_BYTES = 2**25
 _SNAPSHOT_BYTES = 256  # that describe a recurrent layer's arrays
+_STEP_BYTES = 4  # that the CPU kernels keep beside a head's key and value
 _EXPERTS = re.compile(r"expert|switch_|moe")
 _TOWER = re.compile(r"visual|vision")
 _FP8 = "_scale_inv"
@@ -177,7 +178,7 @@ def state_size(model: Checkpoint, options: ModelOptions) -> StateSize:
     each = [whole if bits == PLAIN else bits / 8 + 2 * whole / 32 for bits in kv_widths(options.cache_bits)]
 
     def size(layer: Layer) -> int:
-        return math.ceil(layer.key_values * sum(each) / 2)
+        return math.ceil(layer.key_values * sum(each) / 2) + _STEP_BYTES * layer.heads * _on_kernels(options)
 
     return StateSize(
         token=sum(size(layer) for layer in layers if not layer.window),
@@ -237,9 +238,11 @@ def _weights(checkpoint: Checkpoint, bits: int | None, options: ModelOptions) ->
     held = (
         checkpoint.gguf.held_bytes(_on_kernels(options), bool(checkpoint.drafter)) if checkpoint.gguf else {}
     )
+    wider = fragile({tensor.name.removesuffix(".weight"): tensor.shape for tensor in chosen})
     for tensor in checkpoint.tensors:
         if bits and tensor in chosen:
-            total += tensor.values * (bits + _SCALE_BITS * (2 if tensor.shape[-1] % 64 else 1)) / 8
+            own = max(bits, wider.get(tensor.name.removesuffix(".weight"), 0))
+            total += tensor.values * (own + _SCALE_BITS * (2 if tensor.shape[-1] % 64 else 1)) / 8
         elif tensor.name in fp8:  # scaled in blocks it becomes mxfp8, and scaled as a whole, bfloat16
             total += tensor.values * (1 + 1 / 32 if fp8[tensor.name].shape[1:] else 2)
         else:
@@ -248,20 +251,10 @@ def _weights(checkpoint: Checkpoint, bits: int | None, options: ModelOptions) ->
 
 
 def _growth(checkpoint: Checkpoint, bits: int | None, options: ModelOptions) -> int:
-    """What a CPU's backend holds beyond `_weights`."""
-    named, chosen = {one.name: one for one in checkpoint.tensors}, _to_quantise(checkpoint, bits)
-    if sys.platform != "linux":
+    """Beyond `_weights`: on a CPU, stock MLX multiplies unquantised experts in float32."""
+    if sys.platform != "linux" or _on_kernels(options):
         return 0
-    if not _on_kernels(options):  # stock MLX multiplies unquantised experts in float32
-        experts = (one for one in named.values() if _EXPERTS.search(one.name) and one not in chosen)
-        plain = (one for one in experts if not one.name.endswith((".scales", ".biases")))
-        return sum(one.size for one in plain if one.size == 2 * one.values)
-    # The kernels repeat a scale and a bias for each 64 values, or at 8 bits for each 32.
-    total = sum(one.values * _SCALE_BITS / 8 for one in chosen if bits == 8 and not one.shape[-1] % 64)
-    for name, scales in named.items():
-        layer = name.removesuffix(".scales")
-        if layer != name and f"{layer}.biases" in named and (codes := named.get(f"{layer}.weight")):
-            values = scales.values * (group := group_size(checkpoint, scales))
-            held_group = min(group, 64 if codes.size < values else 32)
-            total += 2 * scales.size * (group / held_group - 1)
-    return round(total)
+    chosen = _to_quantise(checkpoint, bits)
+    experts = (one for one in checkpoint.tensors if _EXPERTS.search(one.name) and one not in chosen)
+    plain = (one for one in experts if not one.name.endswith((".scales", ".biases")))
+    return sum(one.size for one in plain if one.size == 2 * one.values)

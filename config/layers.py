@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from paceline.config.checkpoint import Checkpoint, Tensor
 
@@ -30,6 +31,12 @@ class Layer:
     key_values: int = 0  # for each token
     window: int | None = None  # tokens, if it slides
     recurrent: int = 0  # for a whole sequence, a convolution's last inputs included
+    heads: int = 0  # that hold the keys and values
+
+
+class _Held(NamedTuple):
+    key_values: int
+    heads: int
 
 
 def read_layers(model: Checkpoint) -> list[Layer]:
@@ -45,16 +52,17 @@ def read_layers(model: Checkpoint) -> list[Layer]:
 
 
 def _layer(model: Checkpoint, index: int, modules: list[Parts]) -> Layer:
-    key_values = sum(_key_values(model, parts) for parts in modules if "A_log" not in parts)
+    held = [_key_values(model, parts) for parts in modules if "A_log" not in parts]
+    key_values, heads = sum(one.key_values for one in held), sum(one.heads for one in held)
     recurrent = sum(_recurrent(model, parts) for parts in modules)
     matrices = [tensor.name for parts in modules for tensor in parts.values() if len(tensor.shape) > 1]
     decays = any("A_log" in parts for parts in modules)
     if not key_values and not decays and (not matrices or any(map(_ATTENDS.search, matrices))):
-        key_values = _stated_key_values(model)  # its tensors have names that are unknown here
-    return Layer(key_values, _window(model, index) if key_values else None, recurrent)
+        key_values, heads = _stated_key_values(model)  # its tensors have names that are unknown here
+    return Layer(key_values, _window(model, index) if key_values else None, recurrent, heads)
 
 
-def _key_values(model: Checkpoint, parts: Parts) -> int:
+def _key_values(model: Checkpoint, parts: Parts) -> _Held:
     heads = model.number("num_attention_heads", "n_head", "n_heads", "num_heads")
     if latent := _outputs(parts, ("kv_a_proj_with_mqa",)):
         if model.text_config.get("model_type") not in _EXPANDED:
@@ -65,9 +73,9 @@ def _key_values(model: Checkpoint, parts: Parts) -> int:
     return _held(widest, model.number("num_key_value_heads") or heads)
 
 
-def _held(width: int, heads: int) -> int:
+def _held(width: int, heads: int) -> _Held:
     """As the CPU kernels hold them, which is the most: keys and values alike, each head in whole strips."""
-    return 2 * _in_strips(width, heads)
+    return _Held(2 * _in_strips(width, heads), max(heads, 1) if width else 0)
 
 
 def _in_strips(width: int, heads: int) -> int:
@@ -80,7 +88,7 @@ def _outputs(parts: Parts, names: tuple[str, ...]) -> int:
     return next((parts[name].shape[0] for name in names if name in parts), 0)
 
 
-def _stated_key_values(model: Checkpoint) -> int:
+def _stated_key_values(model: Checkpoint) -> _Held:
     heads = model.number("num_attention_heads", "n_head", "n_heads") or 1
     width = model.number("head_dim") or model.hidden_size // heads
     heads = model.number("num_key_value_heads") or heads

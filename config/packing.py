@@ -1,5 +1,7 @@
 """The widths at which weights, keys and values are held."""
 
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 # The GGUF block types that the CPU kernels multiply as they are, and the bits that they hold for a weight.
@@ -18,6 +20,21 @@ KERNEL_BITS = {
     "IQ4_XS": 4.3125,
     "MXFP4": 4.25,
 }
+
+_ATTENTION = {"v_proj": 6, "wv": 6, "c_v": 6, "k_proj": 5, "wk": 5, "c_k": 5}
+_HEAD_BITS = 6
+_TABLE = re.compile(r"embed(?!_out)|wte")
+
+
+def fragile(shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The fewest bits for those of a model's matrices in which an error costs several times the usual."""
+    outside = {name: shape for name, shape in shapes.items() if not re.search(r"\.\d+\.", name)}
+    by_token = {name: shape for name, shape in outside.items() if len(shape) == 2 and shape[0] > 2 * shape[1]}
+    heads = [name for name in by_token if not _TABLE.search(name)]
+    tied = sorted(by_token, key=lambda name: (-by_token[name][0], by_token[name][1]))[:1]
+    attention = {name: bits for name in shapes if (bits := _ATTENTION.get(name.rpartition(".")[2]))}
+    return attention | dict.fromkeys(heads or tied, _HEAD_BITS)
+
 
 PLAIN = 16  # the width of keys or values that are not quantised
 KvBits = int | tuple[int, int] | None  # for both, or for keys and then values; None quantises neither

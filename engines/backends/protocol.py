@@ -208,7 +208,20 @@ class Backend(Protocol):
         """`mlp` is a SwiGLU (gate_proj, up_proj, down_proj) or a sparse block (gate, switch_mlp, ...)."""
 
     def quantize(self, weight: mx.array, group_size: int, bits: int) -> Sequence[mx.array]:
-        """`mx.quantize`, for 4 or 8 bits."""
+        """As `mx.quantize`, but each group takes the best of several scales and biases."""
+
+    def compensate(
+        self, weights: mx.array, feedback: mx.array, importance: mx.array, cuts: mx.array, bits: int
+    ) -> Sequence[mx.array]:
+        """Rounds one group of weights, [matrices, group, rows], in turn, making up for the errors so far.
+
+        Weight j is first moved by feedback[matrix, j, i] times the error of each weight i before it. Its
+        loss is importance[matrix, j] times its squared distance to the grid. Each of `cuts`, [tries, 2], is
+        a grid that leaves out so many steps below and above the group's range, with a scale and a bias that
+        the cuts' type can hold. The tries are a multiple of 4, and each row takes that of the least loss.
+
+        Gives the codes, and [matrices, rows] scales, biases and losses, all in float32.
+        """
 
     def sample(self, logits: mx.array, sampling: Sampling, keys: Sequence[int]) -> mx.array:
         """One int32 token for each row of float32 logits, by temperature, top_k, top_p and min_p.

@@ -28,6 +28,7 @@ from paceline.engines.warmup.notebook import Notebook
 from paceline.engines.warmup.rehearsal import rehearse
 from paceline.engines.warmup.tuning import narrowed, tune
 
+_ARITHMETIC = 2  # raised when the same weights and settings come to give other keys and values
 _DETERMINISTIC_WIDTH = 4
 _PLAN_MARGIN = 1.05  # the plan is an estimate from the checkpoint's headers
 _WIRED_SLACK = (
@@ -62,7 +63,7 @@ def _cache(spec: EngineSpec, target: Target, drafters: list[Drafter], notify: Sa
     if spec.disk_cache_dir and spec.disk_cache_bytes and Feature.DISK_CACHE not in spec.disabled:
         tower = [checkpoint_identity(Path(spec.mmproj))] if spec.mmproj else []
         identity = checkpoint_identity(
-            Path(spec.path), spec.quantize, spec.kv_bits, target.backend.name, *tower
+            Path(spec.path), spec.quantize, spec.kv_bits, target.backend.name, _ARITHMETIC, *tower
         )
         disk = DiskCache(Path(spec.disk_cache_dir), identity, spec.disk_cache_bytes, notify)
     return PrefixCache(target, drafters, spec.prefix_cache_bytes, disk)

@@ -68,14 +68,15 @@ class Source:
             caches[index] = library.RotatingKVCache(max_size=window)
         return caches
 
-    def forward(self, tokens: mx.array, caches: list[Any], grid: mx.array | None = None) -> mx.array:
+    def forward(self, tokens: mx.array, caches: list[Any] | None, grid: mx.array | None = None) -> mx.array:
         """Logits [B, L, V] for tokens [B, L], called as the library's own generator calls it.
 
         `grid` is the positions, [3, B, L], for a model that takes them as an argument.
         """
-        length, mixed = tokens.shape[1], len(self.windows) < len(caches)
+        length = tokens.shape[1]
         if (
-            mixed
+            caches
+            and len(self.windows) < len(caches)
             and length > 1
             and any(caches[at].offset + length > size for at, size in self.windows.items())
         ):

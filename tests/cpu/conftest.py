@@ -17,7 +17,7 @@ def on_a_linux_cpu():
 
 
 @pytest.fixture(
-    params=["avx512", "avx512bw", "avx2", "portable"]
+    params=["avx512", "avx512vnni", "avx512bw", "avx2", "portable"]
     if platform.machine() == "x86_64"
     else ["neon", "portable"]
 )

@@ -38,7 +38,24 @@ def test_a_quantised_cache_is_as_close_as_stock_and_as_small(backend, stock, bit
     ours = backend.attention(parts)
     theirs = attend(stock.attention(parts), x, [280])
     assert error(attend(ours, x, [280]), exact) < 1.5 * error(theirs, exact)
-    assert ours.token_bytes == 2 * 96 * sum(min(each + 1, 16) for each in kv_widths(bits)) // 8
+    assert ours.token_bytes == 2 * 96 * sum(min(each + 1, 16) for each in kv_widths(bits)) // 8 + 2 * 4
+
+
+@pytest.mark.parametrize("size", [1e-4, 1, 1e4])
+def test_large_channels_and_any_size_of_value_keep_their_precision(backend, size):
+    heads, rows = Heads(2, 1, 64, 64, 0.125), Rows([Span(0, 300, 0)])
+    q, k, v = normal(300, 2, 1, 64), normal(300, 1, 1, 64), normal(300, 1, 1, 64) * size
+    k[..., 5] += 200  # as a bias gives Qwen2's keys
+    v[0] *= 100
+    expected = mx.fast.scaled_dot_product_attention(
+        *(x.swapaxes(0, 2) for x in (q, k, v)), scale=0.125, mask="causal"
+    )
+    assert (
+        error(
+            backend.attend(heads, q, [k, v], rows, [backend.new_cache(heads, None)]), expected.swapaxes(0, 2)
+        )
+        < 0.01
+    )
 
 
 def test_grids_match_stock(backend, stock):

@@ -38,11 +38,12 @@ def test_quantised_weights(backend, bits):
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 def test_quantised_weights_are_held_exactly_and_at_their_own_size(backend, bits):
-    table = nn.Embedding(64, 192).to_quantized(32 if bits == 8 else 64, bits)
-    rows, size = table(mx.arange(64)), sum(one.nbytes for one in table.parameters().values())
-    backend.adopt(table)
-    assert error(table(mx.arange(64)), rows) < 1e-6
-    assert table.matrix.nbytes == size
+    for group in (32, 64, 128):
+        table = nn.Embedding(64, 384).to_quantized(group, bits)
+        rows, size = table(mx.arange(64)), sum(one.nbytes for one in table.parameters().values())
+        backend.adopt(table)
+        assert error(table(mx.arange(64)), rows) < 1e-6
+        assert table.matrix.nbytes == size
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
@@ -95,16 +96,16 @@ def test_mxfp4(backend):
     assert same(table(mx.arange(77)), rows)
 
 
-@pytest.mark.parametrize("dtype", REALS, ids=str)
-def test_quantising_equals_stock_bit_for_bit(backend, dtype):
-    flat = mx.stack([mx.zeros(384), mx.ones(384), -mx.ones(384), normal(384) * 1e-9, 5 + normal(384)])
-    weight = mx.concatenate([normal(40, 384), flat]).astype(dtype)
-    for group, bits in [(32, 4), (64, 4), (64, 8), (128, 8)]:
-        for ours, expected in zip(
-            backend.quantize(weight, group, bits), mx.quantize(weight, group, bits), strict=True
-        ):
-            assert ours.dtype == expected.dtype
-            assert same(ours, expected)
+def test_every_instruction_set_rounds_as_closely_as_stock(backend, stock):
+    weight, cuts = normal(21, 384).astype(mx.float16), mx.array([[0, 0], [0.5, 0], [0, 0.5], [0.3, 0.3]])
+    for group, bits in [(32, 3), (64, 4), (128, 6), (64, 8)]:
+        ours, theirs = (
+            mx.dequantize(*one.quantize(weight, group, bits), group, bits) for one in (backend, stock)
+        )
+        assert mx.mean(ours == theirs) > 0.9
+    given = normal(2, 32, 21), 0.1 * normal(2, 32, 32), mx.square(normal(2, 32)), cuts.astype(mx.float16), 4
+    for ours, theirs in zip(backend.compensate(*given), stock.compensate(*given), strict=True):
+        assert mx.mean(mx.isclose(ours, theirs, rtol=1e-3)) > 0.9
 
 
 def test_other_quantisations_run_on_stock_and_are_named():

@@ -33,12 +33,13 @@ def held(folder, backend, bits=None):
 
 
 @pytest.mark.parametrize(("group", "bits"), [(64, 2), (32, 3), (64, 4), (128, 4), (64, 6), (128, 8)])
-def test_weights_that_the_kernels_widen(kernels, tmp_path, group, bits):
+def test_weights_on_the_kernels(kernels, tmp_path, group, bits):
     plain = architectures.write("llama", tmp_path / "plain", mx.bfloat16, **WIDE)
     model, config = lm.quantize_model(*lm.load_model(plain), group, bits)
     folder = save(tmp_path / "packed", config, dict(tree_flatten(model.parameters())))
     assert planned(folder) == pytest.approx(held(folder, load_backend(1)), rel=0.02)
-    assert planned(plain, quantize=8) == pytest.approx(held(plain, load_backend(1), 8), rel=0.02)
+    at_load = 4 if bits < 5 else 8
+    assert planned(plain, quantize=at_load) == pytest.approx(held(plain, load_backend(1), at_load), rel=0.02)
 
 
 def test_experts_that_stock_mlx_widens(kernels, tmp_path):

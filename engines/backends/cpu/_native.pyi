@@ -66,6 +66,10 @@ class Device:
         """native/delta.h gives the six arrays. It returns the output and the next memory."""
     def swiglu(self, gate: mx.array, x: mx.array, /) -> mx.array: ...
     def quantize(self, weight: mx.array, group_size: int, bits: int, /) -> list[mx.array]: ...
+    def compensate(
+        self, weights: mx.array, feedback: mx.array, importance: mx.array, cuts: mx.array, bits: int, /
+    ) -> list[mx.array]:
+        """`Backend` describes these two."""
     def matmul(self, a: mx.array, b: mx.array, exact: bool, /) -> mx.array:
         """The leading axes must be equal."""
     def masked_softmax(self, x: mx.array, mask: mx.array, scale: float, /) -> mx.array:

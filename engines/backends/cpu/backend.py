@@ -95,6 +95,11 @@ class CpuBackend:
     def quantize(self, weight: mx.array, group_size: int, bits: int) -> Sequence[mx.array]:
         return self._device.quantize(weight, group_size, bits)
 
+    def compensate(
+        self, weights: mx.array, feedback: mx.array, importance: mx.array, cuts: mx.array, bits: int
+    ) -> Sequence[mx.array]:
+        return self._device.compensate(weights, feedback, importance, cuts, bits)
+
     def sample(self, logits: mx.array, sampling: Sampling, keys: Sequence[int]) -> mx.array:
         top_k = min(sampling.top_k, logits.shape[-1])
         return self._device.sample(logits, sampling.temperature, top_k, sampling.top_p, sampling.min_p, keys)

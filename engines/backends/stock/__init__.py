@@ -17,6 +17,7 @@ from paceline.engines.backends.protocol import (
     Rows,
     Running,
 )
+from paceline.engines.backends.stock import rounding
 from paceline.engines.backends.stock import sampling as choosing
 from paceline.engines.backends.stock.attention import StockAttention, StockKeyValues, attend, rotate
 from paceline.engines.backends.stock.block import Block, StockFeedForward, StockRowMap, widen_experts
@@ -77,7 +78,12 @@ class StockBackend:
         return StockFeedForward(norm, mlp)
 
     def quantize(self, weight: mx.array, group_size: int, bits: int) -> Sequence[mx.array]:
-        return mx.quantize(weight, group_size, bits)
+        return rounding.quantize(weight, group_size, bits)
+
+    def compensate(
+        self, weights: mx.array, feedback: mx.array, importance: mx.array, cuts: mx.array, bits: int
+    ) -> Sequence[mx.array]:
+        return rounding.compensate(weights, feedback, importance, cuts, bits)
 
     def sample(self, logits: mx.array, sampling: Sampling, keys: Sequence[int]) -> mx.array:
         return choosing.sample(logits, sampling, keys)

@@ -60,8 +60,8 @@ Visits plan(const AttentionShape& shape, const std::vector<Span>& spans, size_t 
   return visits;
 }
 
-void visit_pages(const Kernels& kernels, const AttentionShape& shape, const Block& block, int part,
-                 const byte* const* queries, float* partials, byte* expanded) {
+void visit_pages(const Kernels& kernels, const AttentionShape& shape, const Block& block, int part, const byte* queries,
+                 const float* query_steps, float* partials, byte* expanded) {
   const Cache& cache = *block.span->cache;
   const int group = shape.heads / shape.kv_heads, count = block.tokens * group, size = cache.width + kTail;
   partials += block.partials + size_t(part) * count * size;
@@ -77,7 +77,8 @@ void visit_pages(const Kernels& kernels, const AttentionShape& shape, const Bloc
     }
     const auto [keys, values] = cache.plain_page(kernels, number, block.head, ends[count - 1], expanded);
     const byte* next = block.split ? cache.page(number, block.head + 1) : cache.page(number + 1, block.head);
-    kernels.attend({keys, values, next, cache.width, queries + block.query, begins, ends, count,
+    kernels.attend({keys, values, cache.steps(number, block.head), next, cache.width,
+                    queries + block.query * 2 * cache.width, query_steps + block.query, begins, ends, count,
                     shape.scale * float(M_LOG2E), partials});
   }
 }
@@ -139,8 +140,8 @@ void Heads::attend(Device& device, const float* projected, size_t stride, const 
   const int size = shape.head_dim, width = round_up(size, kStrip), group = shape.heads / shape.kv_heads;
   const size_t head_stride = size * (1 + shape.gated), partial_size = width + kTail;
   const Visits visits = plan(shape, spans, partial_size, device.pool.threads());
-  Encoded queries(device, visits.queries, width);
-  queries.need(kernels.paired);
+  byte* queries = device.scratch<byte>(visits.queries * 2 * width);
+  float* steps = device.scratch<float>(visits.queries);
   auto each_query = [&](size_t cost, auto body) {
     device.each_row(visits.blocks.size(), cost * visits.queries / visits.blocks.size(), [&](size_t number, int) {
       const Block& block = visits.blocks[number];
@@ -152,7 +153,8 @@ void Heads::attend(Device& device, const float* projected, size_t stride, const 
   each_query(size, [&](const Block& block, int i, size_t row, int head) {
     alignas(64) float query[kMaxHead];
     place(kernels, projected + row * stride + head * head_stride, q_norm_, turns + row * 2 * shape.pairs, query);
-    queries.set(block.query + i, query, 0, size);
+    std::fill(query + size, query + width, 0.0f);
+    steps[block.query + i] = kernels.narrow(query, width, queries + (block.query + i) * 2 * width);
   });
 
   float* partials = device.scratch<float>(visits.partial_floats);
@@ -160,8 +162,7 @@ void Heads::attend(Device& device, const float* projected, size_t stride, const 
   byte* expanded = device.scratch<byte>(device.pool.threads() * page_bytes);
   device.each_task(visits.tasks.size(), 2 * visits.query_pages * kPage * width, [&](int task, int thread) {
     auto [block, part] = visits.tasks[task];
-    visit_pages(kernels, shape, visits.blocks[block], part, queries.in(kernels.paired), partials,
-                expanded + thread * page_bytes);
+    visit_pages(kernels, shape, visits.blocks[block], part, queries, steps, partials, expanded + thread * page_bytes);
   });
 
   each_query(visits.partial_floats / visits.queries, [&](const Block& block, int i, size_t row, int head) {

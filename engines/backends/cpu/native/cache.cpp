@@ -1,4 +1,4 @@
-// An entry is the key's codes, the value's codes, and the words of each quantised strip of either.
+// An entry is the key's codes, the value's codes, the words of each quantised strip of either, and a word of steps.
 #include "cache.h"
 
 #include <bit>
@@ -54,7 +54,6 @@ void copy_keys(const Kernels& kernels, Pair* keys, int width, int first, int cou
   }
 }
 
-// An even token clears its partner, which attention reads with a weight of zero and so must be finite.
 template <bool inward, class Pair>
 void copy_value(Pair* __restrict values, int width, int token, byte* __restrict entry) {
   constexpr int bits = 4 * sizeof(Pair);
@@ -92,10 +91,7 @@ void copy_codes(const Kernels& kernels, bool keys, byte* page, int width, int fi
 template <bool inward>
 void copy_words(byte* page, int token, int count, byte* entry) {
   auto* words = reinterpret_cast<uint32_t*>(page) + token;
-  for (int i = 0; i < count; i++, words += kPage) {
-    move<inward>(*words, reinterpret_cast<uint32_t*>(entry)[i]);
-    if (inward && token % 2 == 0) words[1] = 0;
-  }
+  for (int i = 0; i < count; i++, words += kPage) move<inward>(*words, reinterpret_cast<uint32_t*>(entry)[i]);
 }
 
 // Calls body(token, count) for each part of [first, end) that lies in one strip.
@@ -116,6 +112,7 @@ Cache::Cache(Device& device, int heads, int head_dim, int key_bits, int value_bi
             "keys and values are stored with 4, 5, 6, 8 or 16 bits");
   for (Side& side : sides_) side.codes = entry_bytes, entry_bytes += width * side.held() / 8;
   for (Side& side : sides_) side.words = entry_bytes, entry_bytes += width / kStrip * side.strip_words() * 4;
+  entry_bytes += 4;
   require(heads > 0 && head_dim > 0 && head_dim <= kMaxHead, "the attention heads' size is not supported");
 }
 
@@ -129,7 +126,7 @@ std::pair<const byte*, const byte*> Cache::plain_page(const Kernels& kernels, si
   const byte* own = page(number, head);
   auto plain = [&](const Side& side, auto expand, byte* out) -> const byte* {
     if (side.bits == 16) return own + kPage * side.codes;
-    expand({own + kPage * side.codes, own + kPage * side.words, side.bits, width}, tokens, out);
+    expand({own + kPage * side.codes, own + kPage * side.words, steps(number, head), side.bits, width}, tokens, out);
     return out;
   };
   return {plain(sides_[0], kernels.expand_keys, room),
@@ -152,15 +149,17 @@ void Cache::copy(const Kernels& kernels, size_t first, int count, int head, byte
 }
 
 void Cache::put(const Kernels& kernels, size_t token, int head, const float* key, const float* value) const {
-  alignas(64) byte entry[4 * kMaxHead];
+  alignas(64) byte entry[4 * kMaxHead + 4], unused[2 * kMaxHead];
+  auto* steps = reinterpret_cast<uint16_t*>(entry + entry_bytes - 4);
   for (const Side& side : sides_) {
     const float* x = &side == sides_ ? key : value;
     auto* words = reinterpret_cast<uint32_t*>(entry + side.words);
-    if (side.bits == 16) kernels.encode(Format::bf16, x, 0, width, entry + side.codes);
-    else
-      for (int i = 0; i < width; i += kStrip, words += side.strip_words())
-        quantize_strip(x + i, side.bits, entry + side.codes + i * side.held() / 8, words);
+    const float step = kernels.narrow(x, width, side.bits == 16 ? entry + side.codes : unused);
+    steps[&side - sides_] = std::bit_cast<uint32_t>(step) >> 16;
+    for (int i = 0; side.bits < 16 && i < width; i += kStrip, words += side.strip_words())
+      quantize_strip(x + i, side.bits, entry + side.codes + i * side.held() / 8, words);
   }
+  if ((steps[1] & 0x7f80) == 0x7f80) steps[0] = 0x7fc0;  // a value that is not finite shows in the token's score
   copy<true>(kernels, token, 1, head, entry);
 }
 

@@ -15,7 +15,8 @@ class Cache {
 
   void reserve(size_t tokens);
   byte* page(size_t number, int head) const { return memory_.data() + (number * heads + head) * kPage * entry_bytes; }
-  // Its first `tokens` keys and values in bfloat16. Quantised ones are expanded into `room`, which holds a page.
+  const byte* steps(size_t number, int head) const { return page(number, head) + kPage * (entry_bytes - 4); }
+  // Its first `tokens` keys and values in 16 bits. Quantised ones are expanded into `room`, which holds a page.
   std::pair<const byte*, const byte*> plain_page(const Kernels& kernels, size_t number, int head, int tokens,
                                                  byte* room) const;
 

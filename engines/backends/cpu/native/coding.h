@@ -18,7 +18,8 @@ constexpr byte kTables[3][16] = {{},
 
 // A weight is scale * code + bias. There are two schemes.
 //
-// Flat: each group's codes are followed by [panel] scales, and by as many biases unless `Panels::zero` is set.
+// Flat: each group's codes are followed by [panel] scales, and by as many biases unless `Panels::zero` is set. Where
+// groups share them (`Panels::sharing`), they follow the first.
 //
 // Nested, as in GGUF's K types: kSuper weights follow a head of small integers, in planes like the codes, then
 // [panel] float16 scales. With `minima` there are also [panel] float16 biases. For each group in turn, the integers

@@ -74,7 +74,10 @@ std::vector<const Kernels*> instruction_sets() {
   std::vector<const Kernels*> sets;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512);
+    if (__builtin_cpu_supports("avx512vnni")) {
+      if (__builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512);
+      sets.push_back(&avx512vnni);
+    }
     sets.push_back(&avx512bw);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&avx2);

@@ -30,7 +30,9 @@ enum class Activation { silu, gelu, gelu_tanh, sigmoid, tanh };
 // of its parts. A centred row has a word of integers in place of each sum, which takes kCentre from the weights.
 enum class Format { int8x32, int8x64, int8x64by32, int8x64by16, int8x64centred, bf16, f32 };
 constexpr int kFormats = 7, kCentre = 32;
-constexpr struct { int group, part; } kRoundings[] = {{32, 32}, {64, 64}, {64, 32}, {64, 16}, {64, 16}};
+constexpr struct {
+  int group, part;
+} kRoundings[] = {{32, 32}, {64, 64}, {64, 32}, {64, 16}, {64, 16}};
 
 // A weight matrix in panels of `Kernels::panel` output columns. A panel is a run of [panel] 32-bit words,
 // each holding one column's next few weights. coding.h describes quantised ones.
@@ -43,6 +45,7 @@ struct Panels {
   int coding;
   const float* bias;  // null, or padded to whole strips
   int zero = 0;       // if set, a flat coding's scales are float16, and this code stands for 0
+  int sharing = 1;    // how many of a flat coding's groups have one scale and bias: a power of two
 };
 
 // out[row][0, count) = rows[row] . columns [first, first + count) + bias + residual[row]
@@ -56,15 +59,21 @@ struct Product {
   const float* residual;
 };
 
-// One head's page, in words of two bfloat16s. Keys are [kPage / 32][width / 2][32 tokens] and values are
+// A query, key or value is 16-bit integers times a step of its own, at which its length is kLength. So no sum of
+// products leaves 32 bits.
+constexpr float kLength = 32000;
+
+// One head's page, in words of two such integers. Keys are [kPage / 32][width / 2][32 tokens] and values are
 // [width / 32][kPage / 2][32 dimensions], so both are the panels of a matrix product.
 struct PageVisit {
   const byte* keys;
   const byte* values;
-  const byte* next;            // what to prefetch
-  int width;                   // the head's, in whole strips
-  const byte* const* queries;  // in `Kernels::paired` format
-  const int* begin;            // each query sees tokens [begin, end) of the page
+  const byte* steps;    // [kPage][the key's, the value's], in bfloat16
+  const byte* next;     // what to prefetch
+  int width;            // the head's, in whole strips
+  const byte* queries;  // [count][width]
+  const float* query_steps;
+  const int* begin;  // each query sees tokens [begin, end) of the page
   const int* end;
   int count;
   float scale;      // to base-2 logarithms
@@ -76,6 +85,7 @@ struct PageVisit {
 struct QuantizedPage {
   const byte* codes;
   const byte* words;  // [width / 32][a strip's words][kPage]
+  const byte* steps;  // as in `PageVisit`
   int bits, width;
 };
 
@@ -93,6 +103,20 @@ struct Recurrence {
   bool corrects;       // a value is stored less what its key already recalls, which Mamba does not do
 };
 
+// One group of weights in some rows, to be rounded a weight at a time so that each makes up for those before it.
+// `Backend.compensate` in backends/protocol.py describes it.
+struct Compensation {
+  const float* weights;     // [group][stride]
+  const float* feedback;    // [group][group]: what a weight takes of the error of each earlier one
+  const float* importance;  // [group]
+  const float* cuts;        // [tries][low, high]; a multiple of kTriesAtOnce
+  int group, rows, tries, bits;
+  size_t stride;
+  Storage type;  // that holds the scales and biases
+  float *codes, *scales, *biases, *losses;
+};
+constexpr int kTriesAtOnce = 4, kLargestGroup = 128;
+
 struct Kernels {
   const char* name;
   int panel;
@@ -103,9 +127,10 @@ struct Kernels {
   // x is elements [first, first + count) of a row. `first` starts a group; the end is zero-padded to a strip.
   void (*encode)(Format, const float* x, int first, int count, byte* row);
   void (*transpose)(const void* from, size_t from_stride, int rows, int columns, void* to, size_t to_stride);
-  // Gives one code to a byte.
+  // Gives one code to a byte. The scales and biases are values of `type`.
   void (*quantize)(const byte* x, Storage type, int groups, int group, int bits, byte* codes, float* scales,
                    float* biases);
+  void (*compensate)(const Compensation&);
   void (*pair_up)(const float* low, const float* high, uint32_t* words);  // kStrip bfloat16 pairs
 
   void (*rms_norm)(const float* x, const float* weight, float eps, float gain, int n, float* out);
@@ -116,6 +141,7 @@ struct Kernels {
   void (*add_scaled)(const float* x, float gain, int n, float* sum);
   void (*softmax)(float* x, float gain, int n);
 
+  float (*narrow)(const float* x, int width, byte* integers);  // returns their step, a bfloat16 value
   void (*attend)(const PageVisit&);
   void (*merge)(const float* part, int width, float* sum);
   void (*expand_keys)(const QuantizedPage&, int tokens, byte* keys);
@@ -131,6 +157,6 @@ struct Kernels {
   float (*mass)(const float* x, int n, float peak, float gain, float least);  // of exp((x - peak) * gain), x >= least
 };
 
-extern const Kernels avx512, avx512bw, avx2, neon, portable;
+extern const Kernels avx512, avx512vnni, avx512bw, avx2, neon, portable;
 
 }  // namespace paceline

@@ -3,6 +3,8 @@
 #include <bit>
 #include <cstring>
 
+#include "projection.h"
+
 namespace paceline {
 namespace {
 
@@ -21,7 +23,7 @@ size_t held_bytes(const Panels& layout) {  // of a column
   if (layout.storage != Storage::coded) return round_up(depth * bytes_of(layout.storage), 4);
   const Coding& coding = kCodings[layout.coding];
   return depth * coding.bits / 8 + (coding.head_bits ? depth / kSuper * (4 * coding.head_words + 2 + 2 * coding.minima)
-                                                     : depth / coding.group * scale_bytes(layout));
+                                                     : depth / coding.group / layout.sharing * scale_bytes(layout));
 }
 
 Panels layout_of(const Weights& weights) {
@@ -31,9 +33,11 @@ Panels layout_of(const Weights& weights) {
     layout.scale_type = kCodings[layout.coding].table == Table::mxfp4 ? Storage::exponent : Storage::f16;
   } else if (weights.bits) {
     // Activations are rounded in the same groups. With 8-bit weights that is the larger error, so theirs are
-    // small. A larger group of weights repeats its scale.
+    // small. A larger group of weights is several of them.
     int group = weights.bits < 8 && weights.group % 64 == 0 ? 64 : 32;
     layout.coding = coding_index(weights.bits, group, weights.type == Storage::exponent);
+    layout.sharing = weights.group / group;
+    require(kSuper % weights.group == 0, "a group of weights is 32, 64, 128 or 256");
   } else {
     layout.storage = weights.type;
   }
@@ -114,10 +118,10 @@ void Matrix::pack(const Weights& weights, size_t first, int count, byte* staged,
   const int group = kCodings[layout_.coding].group, size = bytes_of(weights.type), gap = scale_bytes(layout_);
   const auto copy = size == 1 ? copy_strided<byte> : size == 2 ? copy_strided<uint16_t> : copy_strided<uint32_t>;
   const size_t groups = depth / weights.group;
-  pack_codes({steps, panel_, depth}, weights.bits, group, gap, panel);
-  for (int k = 0; k < depth; k += group, panel += gap * panel_) {
-    const size_t at = (first * groups + k / weights.group) * size;
-    panel += group * weights.bits / 8 * panel_;
+  pack_codes({steps, panel_, depth}, weights.bits, weights.group, group, gap, panel);
+  panel += group * weights.bits / 8 * panel_;
+  for (size_t i = 0; i < groups; i++, panel += (weights.group * weights.bits / 8 + gap) * panel_) {
+    const size_t at = (first * groups + i) * size;
     copy(weights.scales + at, groups, count, panel);
     if (gap > size) copy(weights.biases + at, groups, count, panel + size * panel_);
   }

@@ -91,11 +91,11 @@ INLINE Words split_nibbles(Words codes) {
 }
 
 template <int bits>
-void pack_consecutive(const Stored& stored, int group, int gap, byte* panel) {
+void pack_consecutive(const Stored& stored, int group, int lead, int gap, byte* panel) {
   each_block<32, 4 * bits>(stored, panel, [&](Source from, Target& to, size_t block) INLINED {
     if constexpr (bits == 4) UNROLL for (int i = 0; i < 4; i++) to.put<uint32_t>(split_nibbles(from.words[i]));
     else to.put_quads<bits, 8>([&](int i) INLINED { return spread<bits>(from.bits(4 * bits * i)); });
-    if (group == 32 || block % 2) to.at += gap * to.columns;
+    if (int(block * 32 & (group - 1)) + 32 == lead) to.at += gap * to.columns;
   });
 }
 
@@ -223,14 +223,14 @@ int coding_index(int bits, int group, bool mxfp4) {
   return index_of(mxfp4 ? kMxfp4 : Coding{bits, group == 64 ? Format::int8x64 : Format::int8x32});
 }
 
-void pack_codes(const Stored& stored, int bits, int group, int gap, byte* panel) {
+void pack_codes(const Stored& stored, int bits, int group, int lead, int gap, byte* panel) {
   switch (bits) {
-    case 2: return pack_consecutive<2>(stored, group, gap, panel);
-    case 3: return pack_consecutive<3>(stored, group, gap, panel);
-    case 4: return pack_consecutive<4>(stored, group, gap, panel);
-    case 5: return pack_consecutive<5>(stored, group, gap, panel);
-    case 6: return pack_consecutive<6>(stored, group, gap, panel);
-    case 8: return pack_consecutive<8>(stored, group, gap, panel);
+    case 2: return pack_consecutive<2>(stored, group, lead, gap, panel);
+    case 3: return pack_consecutive<3>(stored, group, lead, gap, panel);
+    case 4: return pack_consecutive<4>(stored, group, lead, gap, panel);
+    case 5: return pack_consecutive<5>(stored, group, lead, gap, panel);
+    case 6: return pack_consecutive<6>(stored, group, lead, gap, panel);
+    case 8: return pack_consecutive<8>(stored, group, lead, gap, panel);
   }
 }
 

@@ -26,8 +26,8 @@ struct BlockType {
 const BlockType& block_type(std::string_view name);
 int coding_index(int bits, int group, bool mxfp4);
 
-// MLX's codes: consecutive, lowest bit first. After each group, of 32 or 64, it leaves `gap` bytes a column for the
-// scales.
-void pack_codes(const Stored& stored, int bits, int group, int gap, byte* panel);
+// MLX's codes: consecutive, lowest bit first. After the first `lead` codes of each group it leaves `gap` bytes a
+// column for the scales.
+void pack_codes(const Stored& stored, int bits, int group, int lead, int gap, byte* panel);
 
 }  // namespace paceline

@@ -129,5 +129,6 @@ NB_MODULE(_native, module) {
       .def_prop_ro("threads", [](const DeviceHandle& self) { return self.owned->pool.threads(); });
   bind_blocks(module);
   bind_operations(device);
+  bind_rounding(device);
   bind_training(device);
 }

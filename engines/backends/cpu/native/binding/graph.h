@@ -67,6 +67,7 @@ Storage storage_of(mx::Dtype dtype);
 
 void bind_blocks(nb::module_& module);
 void bind_operations(nb::class_<DeviceHandle>& device);
+void bind_rounding(nb::class_<DeviceHandle>& device);
 void bind_training(nb::class_<DeviceHandle>& device);
 
 }  // namespace paceline

@@ -163,27 +163,6 @@ mx::array swiglu(const DeviceHandle& self, const mx::array& gate, const mx::arra
   })[0];
 }
 
-Arrays quantize(const DeviceHandle& self, const mx::array& weight, int group, int bits) {
-  constexpr size_t kRun = 8192;  // weights in a task
-  require((bits == 4 || bits == 8) && (group == 32 || group == 64 || group == 128) && weight.ndim() >= 2 &&
-              width_of(weight) % group == 0,
-          "weights are quantised to 4 or 8 bits, in whole groups of 32, 64 or 128");
-  mx::Shape groups = with_width(weight, width_of(weight) / group);
-  auto work = [=, size = weight.size(), type = storage_of(weight.dtype())](Device& device, const Buffers& io) {
-    device.pool.run(ceil_div(size, kRun), [&](int task, int) {
-      const size_t first = task * kRun, count = std::min(kRun, size - first);
-      byte codes[kRun];
-      byte* packed = io.out<byte>() + first * bits / 8;
-      device.kernels.quantize(io.in<byte>(0) + first * bytes_of(type), type, count / group, group, bits,
-                              bits == 8 ? packed : codes, io.out(1) + first / group, io.out(2) + first / group);
-      if (bits == 4) pack_nibbles(codes, count, packed);
-    });
-  };
-  Arrays parts = defer(self.owned, {weight},
-                       {{with_width(weight, width_of(weight) * bits / 32), mx::uint32}, {groups}, {groups}}, work);
-  return {parts[0], mx::astype(parts[1], weight.dtype()), mx::astype(parts[2], weight.dtype())};
-}
-
 Strided matrices_of(const Buffers& io, int input, const mx::Shape& shape) {
   const mx::Strides& strides = io.strides[input];
   const size_t axes = shape.size() - 2;
@@ -223,7 +202,6 @@ void bind_operations(nb::class_<DeviceHandle>& device) {
       .def("convolve", convolve)
       .def("scan", recur)
       .def("swiglu", swiglu)
-      .def("quantize", quantize)
       .def("matmul", matmul);
 }
 

@@ -33,14 +33,13 @@ class Packed {
  public:
   // `numbers` is apart, so that the rest can be in registers.
   INLINE Packed(const Panels& matrix, const byte* panel, Numbers<c>& numbers)
-      : at(panel), type_(matrix.scale_type), zero_(matrix.zero), numbers_(numbers) {}
+      : at(panel), type_(matrix.scale_type), zero_(matrix.zero), shared_(matrix.sharing - 1), numbers_(numbers) {}
 
   // Each group takes `begin`, then `codes` and `multiplier` in any order, then `end`. `k` is its first weight.
   INLINE void begin(size_t k, Prefetch& ahead) {
-    if constexpr (c.head_bits) {
-      group_ = k / c.group % kGroups;
+    group_ = k / c.group % kGroups;
+    if constexpr (c.head_bits)
       if (!group_) read_head(ahead);
-    }
   }
 
   INLINE U codes(int quad, int v, Prefetch& ahead) const {
@@ -79,10 +78,13 @@ class Packed {
       EACH_VECTOR scale[v] = load_f16(at + v * 2 * W), bias[0][v] = scale[v] * float(taken - zero_);
       skip(2, ahead);
     } else {
-      EACH_VECTOR scale[v] = load_real(type_, at, v), bias[0][v] = load_real(type_, at, 2 + v);
+      if (!(group_ & shared_)) {
+        ranges_ = at;
+        skip(4, ahead);
+        if (type_ == Storage::f32) skip(4, ahead);
+      }
+      EACH_VECTOR scale[v] = load_real(type_, ranges_, v), bias[0][v] = load_real(type_, ranges_, 2 + v);
       if (taken) EACH_VECTOR bias[0][v] = fma(scale[v], splat(taken), bias[0][v]);
-      skip(4, ahead);
-      if (type_ == Storage::f32) skip(4, ahead);
     }
     return ranges;
   }
@@ -110,8 +112,9 @@ class Packed {
   }
 
   const Storage type_;
-  const int zero_;
+  const int zero_, shared_;
   size_t group_ = 0;
+  const byte* ranges_ = nullptr;
   F scale_[2], bias_[2];
   Numbers<c>& numbers_;
 };

@@ -9,18 +9,17 @@ namespace {
 constexpr int kLeastTiles = 4;  // of rows, for which unpacking a panel pays
 constexpr int kMostTiles = 128 / kRows;
 
-// out[R][kPanel] = rows . panel over steps [first, last), which are `stride` bytes apart. A step of
-// bfloat16 is two deep.
+// out[R][kPanel] = rows . panel. A step of bfloat16 is two deep.
 template <int R, Storage storage>
-__attribute__((noinline)) void dense_tile(const byte* panel, size_t stride, size_t first, size_t last,
-                                          const byte* const* rows, Prefetch& shared, float* out, size_t out_stride) {
+__attribute__((noinline)) void dense_tile(const byte* panel, size_t steps, const byte* const* rows, Prefetch& shared,
+                                          float* out) {
+  constexpr size_t stride = storage == Storage::f16 ? kStepBytes / 2 : kStepBytes;
   Prefetch ahead = shared;
   const byte* x[R];
   F sums[R][2] = {};
   UNROLL for (int r = 0; r < R; r++) x[r] = rows[r];
-  panel += first * stride;
   if (storage == Storage::f16) ahead.step = (ahead.step + 1) / 2;
-  size_t k = first;
+  size_t k = 0;
   do {
     ahead.advance();
     if constexpr (storage == Storage::bf16) {
@@ -36,8 +35,8 @@ __attribute__((noinline)) void dense_tile(const byte* panel, size_t stride, size
       EACH_SUM sums[r][v] = fma(w[v], splat(load<float>(x[r] + 4 * k)), sums[r][v]);
     }
     panel += stride;
-  } while (++k < last);
-  EACH_SUM store(out + r * out_stride + v * W, sums[r][v]);
+  } while (++k < steps);
+  EACH_SUM store(out + r * kPanel + v * W, sums[r][v]);
   shared.at = ahead.at;
 }
 
@@ -46,9 +45,9 @@ INLINE void tile(const Panels& matrix, const byte* panel, const byte* const* row
   using enum Storage;
   size_t depth = matrix.depth;
   switch (matrix.storage) {
-    case bf16: return dense_tile<R, bf16>(panel, kStepBytes, 0, (depth + 1) / 2, rows, ahead, out, kPanel);
-    case f16: return dense_tile<R, f16>(panel, kStepBytes / 2, 0, depth, rows, ahead, out, kPanel);
-    default: return dense_tile<R, f32>(panel, kStepBytes, 0, depth, rows, ahead, out, kPanel);
+    case bf16: return dense_tile<R, bf16>(panel, (depth + 1) / 2, rows, ahead, out);
+    case f16: return dense_tile<R, f16>(panel, depth, rows, ahead, out);
+    default: return dense_tile<R, f32>(panel, depth, rows, ahead, out);
   }
 }
 
@@ -153,36 +152,6 @@ void transpose(const void* source, size_t from_stride, int rows, int columns, vo
         UNROLL for (int i = 0; i < W; i++) block[i] = mixed[i];
       }
       UNROLL for (int i = 0; i < W; i++) if (i < width) store(to + i * to_stride, block[i]);
-    }
-  }
-}
-
-// MLX's affine quantisation, bit for bit: the value of largest size is exact, and so is zero.
-void quantize(const byte* x, Storage type, int groups, int group, int bits, byte* codes, float* scales, float* biases) {
-  const int vectors = group / W;
-  const float levels = (1 << bits) - 1;
-  for (int g = 0; g < groups; g++) {
-    F high = load_real(type, x, g * vectors), low = -high;
-    for (int i = 1; i < vectors; i++) {
-      F value = load_real(type, x, g * vectors + i);
-      high = max(high, value), low = max(low, -value);
-    }
-    scales[g] = max_lanes(high), biases[g] = -max_lanes(low);
-  }
-  for (int g = 0; g < groups; g += W) {
-    F high = load_some(scales + g, groups - g), low = load_some(biases + g, groups - g);
-    I negative = magnitude(low) > magnitude(high);
-    F step = max((high - low) / levels, splat(1e-7f)), edge = negative ? low : high;
-    step = negative ? step : -step;
-    F size = magnitude(edge / step), steps = size < 0x1p23f ? size + 0x1p23f - 0x1p23f : size;
-    steps = edge / step < 0 ? -steps : steps;
-    store_some(scales + g, groups - g, steps != 0 ? edge / steps : step);
-    store_some(biases + g, groups - g, steps != 0 ? edge : F{});
-  }
-  for (int g = 0; g < groups; g++) {
-    for (int i = g * vectors; i < (g + 1) * vectors; i++) {
-      F code = max((load_real(type, x, i) - biases[g]) / scales[g], F{});
-      store_int8(codes + i * W, I((code < levels ? code : splat(levels)) + kRounder) << 24 >> 24);
     }
   }
 }

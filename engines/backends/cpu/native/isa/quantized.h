@@ -108,7 +108,8 @@ constexpr Coded loops_of(std::integer_sequence<int, row...>) {
 
 // Tall tiles are slow to compile and save about a sixth, so only the most used codings have them.
 constexpr int height_of(Coding c) {
-  const bool common = c == kQ6K || (c.bits % 4 == 0 && c.table != Table::iq4);
+  const bool common =
+      c == kQ6K || (c.bits % 4 == 0 && c.table != Table::iq4) || (c.bits > 4 && c.format == Format::int8x64);
   return common ? kRows : kFewRows;
 }
 

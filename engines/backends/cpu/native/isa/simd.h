@@ -15,7 +15,7 @@
 #include <arm_neon.h>
 #endif
 
-#if defined(ISA_avx512) || defined(ISA_avx512bw)
+#if defined(ISA_avx512) || defined(ISA_avx512vnni) || defined(ISA_avx512bw)
 #define ISA_512
 #endif
 
@@ -117,11 +117,13 @@ INLINE I dot_bytes(I sum, U weights, U x) {
   return settled(sum + pair_sums(pair_products(U(_mm512_abs_epi8(w)), U(turned)), Shorts{} + 1));
 }
 #else
-// Assembly, because GCC copies the sums between registers around these two intrinsics.
+// Assembly, because GCC copies the sums between registers around these intrinsics.
 INLINE I dot_bytes(I sum, U weights, U x) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
   return sum;
 }
+#endif
+#if defined(ISA_avx512)
 INLINE F dot_pairs(F sum, U weights, U x) {
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
   return sum;
@@ -199,6 +201,40 @@ INLINE Shorts add_products(Shorts sum, U weights, U x) {
   return Shorts(settled(Unsigned(sum) + Unsigned(pair_products(weights, x))));
 }
 
+// Each lane of two vectors adds the products of its two 16-bit integers with those of x.
+INLINE void add_pairs(I (&sums)[2], const U (&pairs)[2], const byte* x) {
+#if defined(__aarch64__)
+  const int16x8_t first = vuzp1q_s16(int16x8_t(pairs[0]), int16x8_t(pairs[1]));
+  const int16x8_t second = vuzp2q_s16(int16x8_t(pairs[0]), int16x8_t(pairs[1]));
+  const int16x4_t both = vcreate_s16(load<uint32_t>(x));
+  sums[0] = vmlal_lane_s16(vmlal_lane_s16(sums[0], vget_low_s16(first), both, 0), vget_low_s16(second), both, 1);
+  sums[1] = vmlal_high_lane_s16(vmlal_high_lane_s16(sums[1], first, both, 0), second, both, 1);
+#else
+  UNROLL for (int v = 0; v < 2; v++) {
+#if defined(ISA_avx512) || defined(ISA_avx512vnni)
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums[v]) : "v"(pairs[v]), "v"(splat_word(x)));
+#elif defined(__x86_64__)
+    sums[v] = settled(sums[v] + pair_sums(Shorts(pairs[v]), Shorts(splat_word(x))));
+#else
+    sums[v] += (I(pairs[v] << 16) >> 16) * load<int16_t>(x) + (I(pairs[v]) >> 16) * load<int16_t>(x + 2);
+#endif
+  }
+#endif
+}
+
+// The low halves of two vectors' words, in order.
+INLINE void store_halves(byte* to, U first, U second) {
+#if defined(ISA_512)
+  const __m512i even = __m512i(U(lane_numbers() * 0x40004 + 0x20000));
+  store(to, _mm512_permutex2var_epi16(__m512i(first), even, __m512i(second)));
+#elif defined(ISA_avx2)
+  store(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(first & 0xffff), __m256i(second & 0xffff)), 0xd8));
+#else
+  store(to, __builtin_convertvector(first, Vector<uint16_t, W>));
+  store(to + 2 * W, __builtin_convertvector(second, Vector<uint16_t, W>));
+#endif
+}
+
 // One byte of each word, as both of its halves.
 template <bool is_signed>
 INLINE Shorts in_both_halves(U words, int index) {
@@ -212,7 +248,7 @@ INLINE Shorts in_both_halves(U words, int index) {
 #endif
 }
 
-#if defined(ISA_avx512) || defined(ISA_neon)
+#if defined(ISA_avx512) || defined(ISA_avx512vnni) || defined(ISA_neon)
 constexpr bool kDotProducts = true;  // `dot_bytes` is one instruction
 #else
 constexpr bool kDotProducts = false;
@@ -246,10 +282,7 @@ constexpr Format kPaired = Format::bf16;
 INLINE void store_bf16(byte* to, F first, F second) { store(to, _mm512_cvtne2ps_pbh(second, first)); }
 #else
 constexpr Format kPaired = Format::f32;
-INLINE void store_bf16(byte* to, F first, F second) {
-  store(to, __builtin_convertvector(round_to_bf16(first), Vector<uint16_t, W>));
-  store(to + 2 * W, __builtin_convertvector(round_to_bf16(second), Vector<uint16_t, W>));
-}
+INLINE void store_bf16(byte* to, F first, F second) { store_halves(to, round_to_bf16(first), round_to_bf16(second)); }
 #endif
 
 INLINE U bf16_pairs(F low, F high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with ISA set to its name and ISA_<name> defined.
 #include "mixing.h"
 #include "product.h"
+#include "rounding.h"
 #include "rows.h"
 
 #define QUOTE(name) #name
@@ -17,6 +18,7 @@ const Kernels ISA = {
     .encode = encode,
     .transpose = transpose,
     .quantize = quantize,
+    .compensate = compensate,
     .pair_up = pair_up,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
@@ -25,6 +27,7 @@ const Kernels ISA = {
     .activate = activate,
     .add_scaled = add_scaled,
     .softmax = softmax,
+    .narrow = narrow,
     .attend = attend,
     .merge = merge,
     .expand_keys = expand_keys,
