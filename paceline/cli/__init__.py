@@ -22,8 +22,9 @@ COMMANDS = [
     "bench",
     "eval",
     "train",
+    "quantize",
 ]
-_JOBS = {"pull", "bench", "eval", "train"}  # that may run for hours with nobody at the keyboard
+_JOBS = {"pull", "bench", "eval", "train", "quantize"}  # that may run for hours with nobody at the keyboard
 
 
 def _print_version(asked: bool) -> None:

@@ -1,5 +1,6 @@
 """`paceline eval`."""
 
+import itertools
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -19,8 +20,10 @@ from paceline.cli.measuring import (
     show,
     split,
 )
+from paceline.config.settings import ConfigError
 
 Command = MeasuringCommand
+_COMPARING = ("model", "against", "data", "limit", "output")
 
 
 class Thinking(StrEnum):
@@ -29,18 +32,55 @@ class Thinking(StrEnum):
     BOTH = "both"
 
 
+def _compare(
+    context: typer.Context,
+    models: list[str],
+    against: str,
+    data: list[str],
+    limit: int | None,
+    output: Path | None,
+) -> None:
+    from paceline.cli.comparing import compare, save_qualities, show_qualities
+    from paceline.config.load import load_settings
+
+    words = [part for word in context.args for part in word.split("=", 1)]
+    flags = dict(itertools.zip_longest(words[::2], words[1::2], fillvalue=""))
+    unused = [flag for flag in flags if flag not in ("--quantize", "--config", "--threads")]
+    for option in context.command.params:
+        source = context.get_parameter_source(str(option.name))
+        if option.name not in _COMPARING and source and source.name == "COMMANDLINE":
+            unused.append(option.opts[0])
+    if unused:
+        raise ConfigError(f"{unused[0]} does not apply with --against, which starts no server")
+    config = Path(flags.pop("--config")) if "--config" in flags else None
+    settings = load_settings({flag.removeprefix("--"): value for flag, value in flags.items()}, config)
+    qualities = compare(settings, against, models, [*map(Path, data)], limit)
+    show_qualities(against, qualities)
+    if output:
+        save_qualities(output / "divergence.json", against, qualities)
+
+
 def eval(
     context: typer.Context,
     model: Annotated[list[str], Option(help="A Hub id or a folder; with --url, the server's name for it.")],
     benchmark: Annotated[
-        list[str],
+        list[str] | None,
         Option(
             metavar="NAME...",
             help="mmlu, mmlu_pro, truthfulqa, arc_challenge, mathqa, gsm8k, humaneval, mbpp, livecodebench, "
             "bbq, safetybench or bfcl. NAME=N sets a limit for one.",
         ),
-    ],
-    output: Annotated[Path, Option(metavar="DIR", help="The folder for results. A run resumes from it.")],
+    ] = None,
+    output: Annotated[
+        Path | None, Option(metavar="DIR", help="The folder for results. A run resumes from it.")
+    ] = None,
+    against: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="In place of benchmarks, measure each model's KL divergence from this one, on --data.",
+        ),
+    ] = None,
     url: Annotated[str | None, Option(help="Use this running server instead of starting one.")] = None,
     data: Annotated[
         list[str] | None,
@@ -65,10 +105,14 @@ def eval(
     swap: Swap = None,
     api_key: ApiKey = None,
 ) -> None:
-    """Measure accuracy on public benchmarks.
+    """Measure accuracy on public benchmarks, or how close a quantised model is to its original.
 
     Any other flag, such as --deterministic or --draft-model, goes to `paceline serve`.
     """
+    if against:
+        return _compare(context, model, against, data or [], limit, output)
+    if not benchmark or not output:
+        raise ConfigError("give --benchmark and --output, or --against to compare checkpoints")
     from paceline.client.accuracy import matrix, tables
     from paceline.client.accuracy.plan import Plan, read_servers, read_tasks
     from paceline.client.accuracy.results import Result

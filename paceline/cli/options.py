@@ -1,9 +1,10 @@
 """Options that the small commands share with `paceline serve`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import BadParameter, Option
 
 from paceline.config.drafters import KINDS, listed
 
@@ -24,3 +25,9 @@ ChatTemplate = Annotated[
     ),
 ]
 Quantize = Annotated[str | None, Option(metavar="4|8", help="Quantise an unquantised model at load.")]
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise BadParameter("it must be more than 0")
+    return value

@@ -1,16 +1,14 @@
 """`paceline train`."""
 
-import math
 import shlex
-import signal
 import time
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
 from typer import Option
 
+from paceline.cli.options import positive
 from paceline.config.drafters import KINDS, kind_named, kind_names, listed
 
 if TYPE_CHECKING:
@@ -42,12 +40,6 @@ _MODES: dict[Thinking | None, list[bool | None]] = {
     Thinking.on: [True],
     Thinking.both: [False, True],
 }
-
-
-def _positive(value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise typer.BadParameter("it must be more than 0")
-    return value
 
 
 def _target(settings: "Settings", model: str, budget: int) -> tuple["Served", "Entry", "EngineSpec"]:
@@ -89,7 +81,7 @@ def train(
         str | None, Option("--from", metavar="DRAFTER", help="A drafter to start from. It is not changed.")
     ] = None,
     minutes: Annotated[
-        float | None, Option(callback=_positive, help="A time budget, writing the answers included.")
+        float | None, Option(callback=positive, help="A time budget, writing the answers included.")
     ] = None,
     thinking: Annotated[Thinking | None, Option(help="By default, as each request asks.")] = None,
     held_out: Annotated[
@@ -103,9 +95,9 @@ def train(
     temperature: Annotated[
         float | None, Option(min=0, max=100, help="By default, as each request asks.")
     ] = None,
-    epochs: Annotated[float, Option(callback=_positive, help="The most passes over the answers.")] = 6,
+    epochs: Annotated[float, Option(callback=positive, help="The most passes over the answers.")] = 6,
     learning_rate: Annotated[
-        float | None, Option(callback=_positive, help="By default, by the drafter's size.")
+        float | None, Option(callback=positive, help="By default, by the drafter's size.")
     ] = None,
     block_size: Annotated[
         int | None, Option(min=2, max=64, help=f"Drafts in a round, plus one. By default {_BLOCKS}.")
@@ -132,7 +124,7 @@ def train(
     from paceline.cli.train_report import Display, report
     from paceline.config.load import load_settings
     from paceline.config.settings import Defaults
-    from paceline.engines.offline.training.job import Job, Stopped, TrainingError
+    from paceline.engines.offline.training.job import Job, TrainingError
     from paceline.server.chat.recording import recording_path
     from paceline.server.errors import ApiError
     from paceline.server.pool import hub
@@ -179,20 +171,8 @@ def train(
         train as run,  # MLX is slow to import, so bad data shows first
     )
 
-    def stop(number: int, _: object) -> None:
-        display.stopping = True
-        signal.signal(number, signal.SIG_DFL)  # a second one ends it at once
-
-    handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        with display.bars:
-            outcome = run(job, prompts, display, began)
-    except Stopped:
-        display.say("Stopped. The same command resumes.")
-        raise typer.Exit(130) from None
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with display.until_stopped():
+        outcome = run(job, prompts, display, began)
     flags = [
         "--model",
         model,

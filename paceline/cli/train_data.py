@@ -25,7 +25,7 @@ from paceline.server.pool import Served
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 64  # of each file
 
 
-def _parse(body: Row) -> ChatRequest:
+def parse_request(body: Row) -> ChatRequest:
     try:
         return ChatBody.model_validate(body).request()
     except ValidationError as error:
@@ -54,7 +54,7 @@ class Reader:
         try:
             for place, body in read_requests(path):
                 try:
-                    request = _parse(body)
+                    request = parse_request(body)
                 except ValueError as error:
                     raise TrainingError(f"{path}, {place}: {error}") from None
                 if any(message.images for message in request.messages):

@@ -1,6 +1,9 @@
 """What `paceline train` shows while it runs, and at its end."""
 
+import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 import msgspec
@@ -10,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from paceline.cli.measuring import show
-from paceline.engines.offline.training.job import Job, Outcome
+from paceline.engines.offline.training.job import Job, Outcome, Stopped
 
 _LOG_EVERY_S = 30
 _NOTICEABLE = 1.01  # a ratio of tokens per round
@@ -33,6 +36,25 @@ class Display:
             disable=not self._console.is_terminal,
         )
         self._stage, self._logged = "", 0.0
+
+    @contextmanager
+    def until_stopped(self) -> Iterator[None]:
+        """Shows the bars. Ctrl-C sets `stopping`, which the work answers by raising Stopped."""
+
+        def stop(number: int, _: object) -> None:
+            self.stopping = True
+            signal.signal(number, signal.SIG_DFL)  # a second one ends it at once
+
+        handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            with self.bars:
+                yield
+        except Stopped:
+            self.say("Stopped. The same command resumes.")
+            raise typer.Exit(130) from None
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def say(self, message: str) -> None:
         self._console.print(message)
