@@ -81,6 +81,7 @@ def load_target(
     mmproj: Path | None = None,
     bits: int | None = None,
     kv_bits: KvBits = None,
+    images: bool = True,  # a draft model takes none
     progress: Say = _ignore,
     warn: Say = _ignore,
     remark: Say = _ignore,  # for the log alone
@@ -114,6 +115,8 @@ def load_target(
         warn(f"{kv_settings(kv_bits)} has no effect: this architecture keeps no plain keys and values")
 
     target.weight_bytes, target.expert_share = weight_bytes, expert_share
+    if not images:
+        return target
     if target.ends is None:
         warn("this architecture gives no hidden states, so it takes no drafter model and no images")
     else:
