@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from paceline.config.drafters import KINDS, DrafterKind, kind_of
+from paceline.config.drafters import DRAFT_MODEL, KINDS, DrafterKind, kind_of
 from paceline.config.errors import CheckpointError as CheckpointError
 from paceline.config.files import is_text, visible
 from paceline.config.gguf.file_names import holds_weights, is_drafter
@@ -76,6 +76,11 @@ class Checkpoint:
     @property
     def kind(self) -> str:
         return self.drafter.name if self.drafter else "model"
+
+    @property
+    def as_drafter(self) -> DrafterKind | None:
+        """What it is when named as a `draft_model`."""
+        return self.drafter or (DRAFT_MODEL if self.task == "chat" else None)
 
     @property
     def text_config(self) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class DrafterKind:
     inside: Recognises | None = None  # whether a target holds one; its module then has `open_inside`
     settings: tuple[str, ...] = ()  # of `EngineSpec`, that not every kind obeys
     training: Training | None = None
+    spec_type: str | None = None  # llama.cpp's name for it, if that is not "draft-" and ours
 
     @property
     def words(self) -> str:
@@ -69,7 +70,18 @@ def _holds_mtp(config: dict[str, Any], names: Collection[str]) -> bool:
     return isinstance(config.get("mtp_file"), str) or any(name.startswith(MTP_PREFIXES) for name in names)
 
 
+# Any model can be one, so nothing in its checkpoint says so. It is loaded and planned as a target is.
+DRAFT_MODEL = DrafterKind(
+    name="draft-model",
+    title="smaller",
+    noun="model",
+    recognises=lambda config, names: False,
+    token_values=lambda own, target: 0,
+    module="paceline.engines.drafters.draft_model",
+    spec_type="draft-simple",
+)
 KINDS = [
+    DRAFT_MODEL,
     DrafterKind(
         name="dflash",
         title="DFlash",
@@ -105,6 +117,11 @@ def kind_named(name: str) -> DrafterKind:
 def kind_of(config: dict[str, Any], names: Collection[str]) -> DrafterKind | None:
     """None for what is no drafter, such as a model that can answer."""
     return next((kind for kind in KINDS if kind.recognises(config, names)), None)
+
+
+def draft_model_bits(draft_quantize: int | None, quantize: int | None, stored: int | None) -> int | None:
+    """Beside a target that is quantised at load it takes 8 bits: with 4 it is wrong more often."""
+    return draft_quantize or (8 if quantize and (stored or 0) > 8 else None)
 
 
 def settings_of(kinds: Collection[DrafterKind]) -> list[str]:

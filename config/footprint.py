@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from paceline.config.checkpoint import Checkpoint, Tensor
-from paceline.config.drafters import Widths
+from paceline.config.drafters import DRAFT_MODEL, Widths, draft_model_bits
 from paceline.config.features import Feature
 from paceline.config.layers import Layer, group_size, read_layers
 from paceline.config.packing import PLAIN, kv_widths
@@ -69,6 +69,11 @@ class StateSize:
     window: int = 0  # tokens that the widest sliding layer attends to
     fixed: int = 0  # recurrent and convolution state
 
+    def __add__(self, other: "StateSize") -> "StateSize":
+        """Of two models that read the same sequence."""
+        sliding = (self.window_token + other.window_token, max(self.window, other.window))
+        return StateSize(self.token + other.token, *sliding, self.fixed + other.fixed)
+
     def request(self, tokens: int) -> int:
         """While it runs. A drafted round also keeps the recurrent state from before it, to roll back."""
         held = tokens * self.token + min(tokens, self._window_room) * self.window_token
@@ -117,6 +122,13 @@ def footprint(model: Checkpoint, drafters: Sequence[Checkpoint], options: ModelO
         model, options
     )
 
+    small = [drafter for drafter in drafters if drafter.as_drafter is DRAFT_MODEL]
+    state = sum((state_size(one, options) for one in small), state)
+    bits = [
+        (one, draft_model_bits(options.draft_quantize, options.quantize if one in small else None, one.bits))
+        for one in drafters
+    ]
+
     weights = _weights(model, options.quantize, options)
     whole = min(model.embeds, options.max_context or model.embeds)  # an encoder's pass: a whole input, masked
     rows = max(ENCODER_TOKENS, whole) if whole else chunk_tokens(hidden)
@@ -130,10 +142,10 @@ def footprint(model: Checkpoint, drafters: Sequence[Checkpoint], options: ModelO
         one_pass = max(one_pass, tower) + _image_bytes(options)
     one_pass += _copying_bytes(state, options) if not whole else 0
     grown = _growth(model, options.quantize, options)
-    grown += sum(_growth(drafter, options.draft_quantize, options) for drafter in drafters)
+    grown += sum(_growth(drafter, own, options) for drafter, own in bits)
     return Footprint(
         weights=weights,
-        drafters=sum(_weights(drafter, options.draft_quantize, options) for drafter in drafters),
+        drafters=sum(_weights(drafter, own, options) for drafter, own in bits),
         process=_INTERPRETER_BYTES + freed_bytes(weights) + one_pass + grown,
         state=replace(state, token=state.token + drafted),
     )

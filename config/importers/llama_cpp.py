@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paceline.config import locations
 from paceline.config.chat_templates import NAMED
-from paceline.config.drafters import KINDS, listed
+from paceline.config.drafters import DRAFT_MODEL, KINDS, listed
 from paceline.config.features import drafting_switches
 from paceline.config.importers.ini import UNNAMED, Pair, Section
 from paceline.config.importers.llama_options import (
@@ -240,17 +240,18 @@ def _key_values(options: Options, table: Table) -> None:
 
 
 def _drafting(options: Options, table: Table) -> None:
-    kinds = []
+    kinds, ours = [], {kind.spec_type or f"draft-{kind.name}": kind.name for kind in KINDS}
     if pair := options.get("spec-type"):
         kinds = [kind.strip() for kind in pair.value.split(",")]
         if kinds == ["none"]:
             table.carry(_label(pair), "disable", drafting_switches())
         # Lookup drafts need no setting: they are on by default.
-        known = ("none", "ngram-", *(f"draft-{kind.name}" for kind in KINDS))
+        known = ("none", "ngram-", *ours)
         if others := [kind for kind in kinds if not kind.startswith(known)]:
-            ours = listed([*(kind.title for kind in KINDS), "lookup"], "and")
-            table.left[_label(pair)] = f"Paceline has {ours} drafts, not {', '.join(others)}"
-    kind = next((kind.name for kind in KINDS if f"draft-{kind.name}" in kinds), None)
+            table.left[_label(pair)] = (
+                f"Paceline has {listed([*ours, 'lookup'], 'and')}, not {', '.join(others)}"
+            )
+    kind = next((name for word, name in ours.items() if word in kinds and name != DRAFT_MODEL.name), None)
     pair = options.get("spec-draft-model") or options.get("spec-draft-hf")
     if pair and pair.value:
         # A repository that holds a model too has its drafters under their kinds' names.

@@ -87,7 +87,7 @@ class PrefixCache:
         self, target: Target, drafters: Sequence[Drafter], budget: int, disk: DiskCache | None
     ) -> None:
         self._target, self._drafters, self.disk = target, drafters, disk
-        self._owners = [TARGET, *(drafter.identity for drafter in drafters)]
+        self._owners = [TARGET, *(drafter.identity for drafter in drafters if drafter.taps)]
         self._size = target.state_size
         self._token_bytes = self._size.token + sum(drafter.token_bytes for drafter in drafters)
         self.memory = MemoryCache(budget, self._let_disk_catch_up)

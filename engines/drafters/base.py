@@ -45,6 +45,12 @@ class Session:
         length = self.features.length
         return max((min(length - layer.end, layer.window or length) for layer in self.layers), default=0)
 
+    def begin(self, tokens: list[int], marks: Sequence[int], *, reuse: bool) -> None:
+        """After the first token. `tokens` grows with the answer; a later prompt may resume at `marks`."""
+
+    def end(self) -> None:
+        """When the sequence gives up its state."""
+
     def rewind(self, length: int) -> None:
         self.features.rewind(length)
         for layer in self.layers:
@@ -69,7 +75,7 @@ class Drafter(Protocol):
     kind: str
     name: str  # for messages
     identity: str  # of its weights, for the prefix cache
-    taps: tuple[int, ...]  # the target's hidden states that it reads
+    taps: tuple[int, ...]  # the target's hidden states that it reads; with none, it needs only tokens
     depth: int  # the longest draft
     weight_bytes: int
     token_bytes: int  # of session, for each token

@@ -11,6 +11,7 @@ from paceline.config.checkpoint import Checkpoint, CheckpointError, read_checkpo
 from paceline.config.drafters import KINDS, DrafterKind, kind_named, listed, settings_of
 from paceline.engines.backends.protocol import Backend, Module
 from paceline.engines.drafters.base import Drafter
+from paceline.engines.drafters.draft_model import load_draft_model
 from paceline.engines.drafters.shortlist import read_shortlist
 from paceline.engines.drafters.source import DrafterSource, read_weights
 from paceline.engines.messages import DrafterSpec, EngineSpec
@@ -57,9 +58,10 @@ def describe(path: Path) -> Checkpoint:
 
 def open_drafter(path: Path) -> DrafterSource:
     checkpoint = describe(path)
-    if gguf := checkpoint.gguf:  # a whole model is not read: `known_kind` will refuse it
-        weights = read_all(gguf.parts, gguf.dtype) if checkpoint.drafter else {}
-        return DrafterSource(checkpoint.path, checkpoint.config, weights)
+    if not checkpoint.drafter:
+        return DrafterSource(checkpoint.path, checkpoint.config, {}, whole=checkpoint)
+    if gguf := checkpoint.gguf:
+        return DrafterSource(checkpoint.path, checkpoint.config, read_all(gguf.parts, gguf.dtype))
     return DrafterSource(path, checkpoint.config, read_weights(weight_files(path)))
 
 
@@ -122,7 +124,11 @@ def load_drafters(
                 continue
             if kind in loaded:
                 raise LoadError(f"{loaded[kind].name} is of the same kind, and one of each can be loaded")
-            loaded[kind] = build_drafter(name, source, spec, target.ends, target.backend, warn)
+            if source.whole is None:
+                loaded[kind] = build_drafter(name, source, spec, target.ends, target.backend, warn)
+            else:
+                size, backend = target.vocab_size, target.backend
+                loaded[kind] = load_draft_model(name, source.whole, spec, size, backend, progress, warn)
         except LoadError as error:
             warn(f"{spec.model_id} runs without the drafter {name}: {error}")
         except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:

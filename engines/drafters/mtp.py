@@ -11,13 +11,14 @@ import mlx.core as mx
 from paceline.config.checkpoint import Checkpoint, weight_files
 from paceline.config.drafters import MTP_PREFIXES
 from paceline.engines.backends.protocol import Backend, Module, Rows, Span
-from paceline.engines.drafters.base import Asking, LayerCache, Proposal, Session, confidence, working_dtype
+from paceline.engines.drafters.base import Asking, LayerCache, Proposal, Session, working_dtype
+from paceline.engines.drafters.chain import Steps, draw, proposal_of
 from paceline.engines.drafters.features import Features
 from paceline.engines.drafters.mtp_weights import OWN_TYPE, QWEN_TYPE, load_mtp_module
 from paceline.engines.drafters.parts import attention_parts
 from paceline.engines.drafters.source import DrafterSource, check_pairing, read_weights
 from paceline.engines.messages import EngineSpec
-from paceline.engines.models.base import FINAL, Ends, LoadError, join, rows_of
+from paceline.engines.models.base import FINAL, Ends, LoadError, join
 from paceline.engines.models.gguf.weights import read_all
 
 
@@ -76,36 +77,28 @@ class Mtp:
             rows = Rows([Span(0, last - first, first)])
             self._run(session.features.rows(first, last), following, rows, [session], output=False)
 
-    def steps(self, asking: Sequence[Asking], depth: int) -> list[list[tuple[mx.array, mx.array]]]:
-        """For each sequence and depth, the logits [1, V] and the token [1] picked from them."""
+    def steps(self, asking: Sequence[Asking], depth: int) -> list[Steps]:
         sessions = [one.session for one in asking]
         for session, tokens, _ in asking:
             self.catch_up(session, tokens, len(tokens))
         lasts = [session.features.length - 1 for session in sessions]
         hidden = join([one.features.rows(last, last + 1) for one, last in zip(sessions, lasts, strict=True)])
-        ids = mx.array([one.tokens[-1] for one in asking], mx.int32)
-        made: list[list[tuple[mx.array, mx.array]]] = [[] for _ in asking]
         aside: dict[object, object] = {}
-        for step in range(depth):
+
+        def advance(step: int, ids: mx.array) -> mx.array:
+            nonlocal hidden
             spans = [Span(index, 1, last + step) for index, last in enumerate(lasts)]
             hidden = self._run(hidden, ids, Rows(spans, aside=aside if step else None), sessions, output=True)
-            logits = self._ends.head(hidden)
-            for index, (one, own) in enumerate(zip(asking, made, strict=True)):
-                ahead = join([token for _, token in own]) if own and one.sampler.adjusts else None
-                adjusted = one.sampler.adjust(rows_of(logits, index, 1), ahead)
-                own.append((adjusted, one.sampler.pick(adjusted, step)))
-            ids = join([own[-1][1] for own in made])
+            return self._ends.head(hidden)
+
+        made = draw(asking, depth, advance)
         for session, last in zip(sessions, lasts, strict=True):
             for layer in session.layers:
                 layer.cut(last)
         return made
 
     def propose(self, asking: Sequence[Asking], depth: int) -> list[Proposal]:
-        proposals = []
-        for own in self.steps(asking, depth):
-            logits, tokens = (join(parts) for parts in zip(*own, strict=True))
-            proposals.append(Proposal(tokens, confidence(self._backend, logits, tokens)))
-        return proposals
+        return [proposal_of(self._backend, own) for own in self.steps(asking, depth)]
 
 
 def open_module(source: DrafterSource, ends: Ends) -> Module:

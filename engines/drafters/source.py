@@ -7,6 +7,7 @@ from typing import Any, cast
 import mlx.core as mx
 from mlx import nn
 
+from paceline.config.checkpoint import Checkpoint
 from paceline.config.drafters import DrafterKind, kind_of
 from paceline.engines.backends.protocol import Module
 from paceline.engines.models.base import LoadError, tensors
@@ -22,10 +23,11 @@ class DrafterSource:
     config: dict[str, Any]  # in the Hub's terms, whatever the file's format
     weights: Weights
     bits: int | None = None  # to quantise to, unless the user says otherwise
+    whole: Checkpoint | None = None  # for a model of its own, whose weights are not read here
 
     @property
     def kind(self) -> DrafterKind | None:
-        return kind_of(self.config, self.weights.keys())
+        return self.whole.as_drafter if self.whole else kind_of(self.config, self.weights.keys())
 
 
 def read_weights(files: list[Path]) -> Weights:

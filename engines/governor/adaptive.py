@@ -13,7 +13,7 @@ from paceline.engines.governor.policy import GRAMMAR, LOOKUP, Bet, Choice, Draft
 PROBE_SHARE = 0.012  # of the working time, at most, goes to drafters that are not expected to pay
 _MOST_DRAFTED = 127  # tokens in one round of a whole batch
 _MARGIN = 1.02  # a draft must beat the plain step by this, since that can be queued ahead
-_HORIZON = 128  # tokens over which catching up is expected to pay off
+_HORIZON = 128  # tokens over which catching up is expected to pay off; later, as many as have been answered
 _LONGEST_WAIT = 512  # rounds between probes
 
 
@@ -56,7 +56,7 @@ class Governor:
         self._records: dict[tuple[str, str], _Record] = defaultdict(_Record)
         self._round, self._mark = 0, clock()
         self._sunk = 0.0  # the cost of this round's drafting
-        self._catching_up = 0.0  # seconds, for the pass under way
+        self._catching_up = 0.0  # seconds, since the last pass of a drafter
         self._credit = 0.0  # seconds that probes may take
         self._outlooks: dict[str, _Outlook] = {}
         self._outlooks_for: object = None
@@ -127,7 +127,7 @@ class Governor:
             self._costs.drafting(name, load, most),
             self._costs.verifying(load, most * count),
         )
-        horizon = sum(max(1, min(row.remaining, _HORIZON)) for row in rows)
+        horizon = sum(max(1, min(row.remaining, max(_HORIZON, row.answered))) for row in rows)
         backlog = self._costs.catching_up(name, rows) / horizon  # for each token
         tokens, best, width = float(count), 0.0, 1
         for size in range(1, most + 1):
@@ -144,8 +144,8 @@ class Governor:
         return _Outlook(speed, width, depth, probe_depth, drafting[probe_depth])
 
     def caught_up(self, drafter: str, tokens: int) -> None:
-        self._catching_up = self._lap()
-        self._costs.caught_up(drafter, tokens, self._catching_up)
+        self._costs.caught_up(drafter, tokens, seconds := self._lap())
+        self._catching_up += seconds
 
     def drafted(self, rows: Sequence[RequestStats], done: Pass) -> None:
         seconds, load = self._lap(), load_of(rows)

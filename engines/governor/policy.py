@@ -37,6 +37,7 @@ class RequestStats:
     kind: str = "prose"  # acceptance is learnt apart for each
     context: int = 0  # tokens
     remaining: int = 0  # tokens that the answer may still take
+    answered: int = 0  # tokens so far
     behind: dict[str, int] = field(default_factory=dict)  # tokens that each drafter has yet to take in
     drafts: list[Draft] = field(default_factory=list)  # on offer in this round
     bets: list[Bet] = field(default_factory=list)

@@ -16,6 +16,7 @@ _PLAIN_RUN = 2  # plain rounds before steps are queued ahead, which makes lookup
 _CONSTRAINED_RUN = 16  # the same inside a grammar, where lagging costs a pass for each run of forced tokens
 _BACKLOG = 32  # tokens; a drafter further behind catches up apart, so that its pass is timed alone
 _CATCH_UP_CHUNK = 2048
+_SLICE = 256  # tokens that a draft model reads between two rounds, so that no answer stalls for a long prompt
 _DRAFTS_TO_JUDGE = 12  # before a pairing is doubted
 
 
@@ -31,13 +32,14 @@ class Drafting:
         }  # first tokens right, and drafts; until judged
         self.reports: dict[str, DrafterReport] = {}
 
-    def trials(self, sequences: list[Sequence]) -> list[Trial]:
+    def trials(self, sequences: list[Sequence], *, shared: bool) -> list[Trial]:
+        """`shared` says that a prompt will be in the pass too."""
         self._policy.begin()
         self._describe(sequences)
         rows = [sequence.row for sequence in sequences]
         trials = None
         for planned in self._policy.plan(rows) if any(row.remaining > 1 for row in rows) else ():
-            trials = self._draft(sequences, planned)
+            trials = self._draft(sequences, planned, shared)
         if trials is None:
             trials = [
                 Trial(sequence, draft.source, draft.tokens[:width]) if draft else Trial(sequence)
@@ -86,6 +88,7 @@ class Drafting:
             row = sequence.row
             assert sequence.state is not None
             row.kind, row.context, row.remaining = sequence.kind, len(sequence.tokens), sequence.remaining
+            row.answered = len(sequence.tokens) - len(sequence.prompt.tokens)
             row.behind = {kind: session.behind for kind, session in sequence.state.sessions.items()}
             row.drafts = []
             if forced := sequence.constraint.forced():
@@ -101,7 +104,7 @@ class Drafting:
         draft.usable = min(sure, sequence.remaining - 1, sequence.constraint.allows(draft.tokens))
         sequence.row.drafts.append(draft)
 
-    def _draft(self, sequences: list[Sequence], planned: Pass) -> list[Trial] | None:
+    def _draft(self, sequences: list[Sequence], planned: Pass, shared: bool) -> list[Trial] | None:
         """Adds a drafter's proposals to the rows, or gives the trials at once if nobody need look at them."""
         drafter, rows = self._drafters[planned.drafter], [sequence.row for sequence in sequences]
         asking = [
@@ -109,6 +112,8 @@ class Drafting:
             for sequence in sequences
             if sequence.state is not None
         ]
+        if not drafter.taps and not self._read_on(drafter, asking, shared):
+            return None
         self._catch_up(drafter, asking, tuple(sequence.id for sequence in sequences))
         proposals = drafter.propose(asking, planned.depth)
         blind = planned.blind and all(sequence.constraint.is_free(planned.depth) for sequence in sequences)
@@ -127,6 +132,17 @@ class Drafting:
             self._offer(sequence, Draft(drafter.kind, as_ints(tokens), np.nan_to_num(confidence).tolist()))
         self._policy.drafted(rows, planned)
         return None
+
+    def _read_on(self, drafter: Drafter, asking: list[Asking], shared: bool) -> bool:
+        """Whether a draft model is near enough to draft. If not it reads a slice, unless a prompt waits."""
+        session, tokens, _ = max(asking, key=lambda one: one.session.behind)
+        if (behind := session.behind) <= _SLICE:
+            return True
+        if not shared:
+            drafter.catch_up(session, tokens, _SLICE)
+            mx.eval(session.arrays())
+            self._policy.caught_up(drafter.kind, max(behind - session.behind, 1))
+        return False
 
     def _catch_up(self, drafter: Drafter, asking: list[Asking], active: tuple[str, ...]) -> None:
         total = 0

@@ -19,16 +19,17 @@ from paceline.engines.drafters.loading import load_drafters
 from paceline.engines.drafters.lookup import LONGEST_DRAFT, Answers
 from paceline.engines.governor import LOOKUP, FixedWidth, Governor, Policy
 from paceline.engines.governor.learnt import Learnt
-from paceline.engines.loop.model import LoadedModel
+from paceline.engines.loop.model import LoadedModel, draft_model_in
 from paceline.engines.messages import EngineSpec, Ready
 from paceline.engines.models.identity import checkpoint_identity
 from paceline.engines.models.loading import load_target
 from paceline.engines.models.target import Target
 from paceline.engines.warmup.notebook import Notebook
-from paceline.engines.warmup.rehearsal import rehearse
+from paceline.engines.warmup.rehearsal import reading_cost, rehearse
 from paceline.engines.warmup.tuning import narrowed, tune
 
 _DETERMINISTIC_WIDTH = 4
+_USUAL_TOKENS = 4096  # of a request, for sharing the prefix cache's memory with a draft model
 _PLAN_MARGIN = 1.05  # the plan is an estimate from the checkpoint's headers
 _WIRED_SLACK = (
     64 * 2**20
@@ -65,7 +66,12 @@ def _cache(spec: EngineSpec, target: Target, drafters: list[Drafter], notify: Sa
             Path(spec.path), spec.quantize, spec.kv_bits, target.backend.name, *tower
         )
         disk = DiskCache(Path(spec.disk_cache_dir), identity, spec.disk_cache_bytes, notify)
-    return PrefixCache(target, drafters, spec.prefix_cache_bytes, disk)
+    budget = spec.prefix_cache_bytes
+    if small := draft_model_in(drafters):
+        own, other = (model.state_size.cached(_USUAL_TOKENS) for model in (small.model, target))
+        small.cache = PrefixCache(small.model, (), share := budget * own // max(own + other, 1), None)
+        budget -= share
+    return PrefixCache(target, drafters, budget, disk)
 
 
 def _wire(spec: EngineSpec, warn: Say) -> None:
@@ -101,7 +107,10 @@ def warm_up(engine: LoadedModel, progress: Say, notify: Say) -> None:
     notebook = Notebook(spec, engine.target, Learnt, notify, identities, spec.threads or os.cpu_count())
     known = notebook.read()
     first = rehearse(engine, widest, progress, timed=known is None)
-    policy.resume(known or first)
+    learnt = known or first
+    if (small := draft_model_in(engine.drafters)) and small.kind not in learnt.catching_up:
+        learnt.catching_up[small.kind] = reading_cost(small)
+    policy.resume(learnt)
     engine.remember = lambda: notebook.write(policy.learnt())
     if first.timings:
         engine.remember()

@@ -4,15 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
+from paceline.config.drafters import DRAFT_MODEL
 from paceline.config.footprint import StateSize
 from paceline.engines.cache import PrefixCache
 from paceline.engines.drafters.base import Drafter
+from paceline.engines.drafters.draft_model import DraftModel
 from paceline.engines.drafters.lookup import Answers
 from paceline.engines.governor import Policy
 from paceline.engines.messages import EngineSpec
 from paceline.engines.models.target import Target
 from paceline.engines.warmup.tuning import Tuning
+
+
+def draft_model_in(drafters: list[Drafter]) -> DraftModel | None:
+    return next((cast(DraftModel, one) for one in drafters if one.kind == DRAFT_MODEL.name), None)
 
 
 @dataclass
@@ -44,7 +51,14 @@ class LoadedModel:
     def state_size(self) -> StateSize:
         """Of a sequence, with what the drafters keep for it."""
         own = self.target.state_size
+        if small := draft_model_in(self.drafters):
+            own += small.model.state_size
         return replace(own, token=own.token + sum(drafter.token_bytes for drafter in self.drafters))
+
+    @property
+    def cached_bytes(self) -> int:
+        small = draft_model_in(self.drafters)
+        return sum(cache.nbytes for cache in (self.cache, small and small.cache) if cache)
 
     def allowance(self, tokens: int) -> float:
         """Seconds that the watchdog should add for work on so many tokens. None where that is brief."""

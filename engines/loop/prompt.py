@@ -82,6 +82,11 @@ class Prompt:
                 edges = placed.start + np.flatnonzero(np.diff(filled, prepend=False, append=False))
                 self._runs += map(range, edges[::2], edges[1::2])
 
+    @property
+    def last_marks(self) -> list[int]:
+        """The lengths at which a later prompt is most likely to resume."""
+        return sorted(self.marks)[-3:] or [len(self.tokens) - 1]
+
     def decoding_bytes(self, done: int) -> int:
         """The most that decoding may still take, once so many tokens are computed."""
         return max((one.file.decoding_bytes for one in self._placed if done < one.end), default=0)

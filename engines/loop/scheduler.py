@@ -151,7 +151,7 @@ class Scheduler:
                 self._announce(Progress("decoding", active, self._engine.allowance(16)))
             if self._unread is not None:
                 return [] if filling else self._drafting.following(self._unread.trials, decoding)
-            return self._drafting.trials(decoding) if decoding else []
+            return self._drafting.trials(decoding, shared=False) if decoding else []
 
         if filling.state is None:
             self._announce(Progress("reading the cache", (filling.id,), self._engine.allowance(512)))
@@ -162,7 +162,7 @@ class Scheduler:
         self._announce(Progress("prefill", (*active, filling.id), self._chunks.allowance(filling, size)))
         self._chunks.begin()
         chunk = self._chunks.trial(filling, size)
-        return [*(self._drafting.trials(decoding) if decoding else ()), chunk]
+        return [*(self._drafting.trials(decoding, shared=True) if decoding else ()), chunk]
 
     def _has_pixels(self, sequence: Sequence) -> bool:
         try:
@@ -269,7 +269,7 @@ class Scheduler:
         if engine.cache is not None and sequence.request.reuse:
             sequence.state, shared = engine.cache.restore(sequence.reusable_keys)
             done = sequence.state.length
-            marks = {*sorted(sequence.prompt.marks)[-3:]} or {size - 1}
+            marks = {*sequence.prompt.last_marks}
             if not any(0 <= shared - other <= 8 for other in (done, *marks)):
                 marks.add(shared)
             sequence.marks = [mark for mark in marks if done < mark < len(sequence.tokens)]
@@ -293,6 +293,9 @@ class Scheduler:
         self._flush()  # nothing delays the first token
         if sequence.outcome is not None:
             return
+        for session in state.sessions.values():
+            reuse = engine.cache is not None and sequence.request.reuse
+            session.begin(sequence.tokens, sequence.prompt.last_marks, reuse=reuse)
         if engine.answers is not None and sequence.lookup is None:
             shares = sequence.request.reuse and not engine.spec.deterministic
             sequence.lookup = Lookup(sequence.tokens, engine.answers if shares else None)
@@ -314,6 +317,8 @@ class Scheduler:
         sequence.snapshots = {}
 
     def _release(self, sequence: Sequence) -> None:
+        for session in sequence.state.sessions.values() if sequence.state else ():
+            session.end()
         self._save(sequence, keep=True)
         sequence.state, sequence.decoding = None, False
         sequence.prompt.release()
@@ -337,13 +342,12 @@ class Scheduler:
             self._remove(sequence)
 
     def report(self) -> None:
-        cache = self._engine.cache
         self._outbox.append(
             Report(
                 running=len(self._running),
                 waiting=len(self._sequences) + len(self._arrivals) - len(self._running),
                 memory_bytes=mx.get_active_memory(),
-                prefix_cache_bytes=cache.nbytes if cache else 0,
+                prefix_cache_bytes=self._engine.cached_bytes,
                 drafters=self._drafting.reports,
                 governor=self._engine.policy.reason,
             )

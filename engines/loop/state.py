@@ -23,9 +23,8 @@ class SequenceState:
     def observe(self, taps: Mapping[int, mx.array], start: int, size: int) -> None:
         """Give the drafters the target's hidden states for rows that are now final."""
         for drafter in self._drafters:
-            self.sessions[drafter.kind].features.add(
-                [rows_of(taps[tap], start, size) for tap in drafter.taps]
-            )
+            if rows := [rows_of(taps[tap], start, size) for tap in drafter.taps]:
+                self.sessions[drafter.kind].features.add(rows)
 
     @property
     def length(self) -> int:

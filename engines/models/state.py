@@ -140,6 +140,16 @@ class ModelState:
                         undo.replay(kept)
         self.rewind(length)
 
+    def checkpoint(self) -> list[Any]:
+        """Of the opaque layers, for `roll_back`. It is empty if there are none."""
+        return [layer.checkpoint() for layer in self._opaque]
+
+    def roll_back(self, length: int, checkpoint: list[Any]) -> None:
+        """Over any number of passes, to the length at which the checkpoint was made."""
+        for layer, before in zip(self._opaque, checkpoint, strict=True):
+            layer.roll_back(before)
+        self.rewind(length)
+
     def settle(self) -> list[mx.array]:
         """Builds what `trim` has put off for stacked layers, and gives the arrays to evaluate."""
         with self._running():

@@ -52,6 +52,7 @@ def probe_model(spec: EngineSpec) -> Pairing:
     from paceline.engines.models.base import LoadError
     from paceline.engines.models.encoder import supported_stages
     from paceline.engines.models.loading import sketch_ends
+    from paceline.engines.models.settings import text_of
     from paceline.engines.models.source import open_source
     from paceline.engines.models.target import Target
 
@@ -66,7 +67,10 @@ def probe_model(spec: EngineSpec) -> Pairing:
     warnings = list(source.warnings)
     kernels = Feature.CPU_KERNELS not in spec.disabled
     backend = choose_backend(kernels=kernels, threads=spec.threads, warn=lambda _: None)
-    target = cast(Target, SimpleNamespace(ends=ends, backend=backend))  # all that a drafter may use
+    size = ends.vocab_size if ends else text_of(source.config).get("vocab_size", 0)
+    target = cast(
+        Target, SimpleNamespace(ends=ends, backend=backend, vocab_size=size)
+    )  # all that drafters use
     fitting = [
         f"{one.name} ({one.kind})" for one in load_drafters(spec, target, lambda _: None, warnings.append)
     ]

@@ -8,7 +8,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+import mlx.core as mx
+
 from paceline.engines.backends.stock.gpu import ROUND_ROWS
+from paceline.engines.drafters.base import Drafter
 from paceline.engines.governor import LOOKUP, Choice, Draft, FixedWidth, Pass, RequestStats
 from paceline.engines.governor.costs import SECOND_HAND, load_of
 from paceline.engines.governor.learnt import Learnt, Timings
@@ -19,6 +22,7 @@ from paceline.engines.models.base import LoadError
 
 _TIMED = (2, 6, ROUND_ROWS - 1, 0)  # draft tokens
 _PROMPT = 136  # enough for the kernels of prompts, and of long lookup drafts
+_READ = 48
 _SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.9, presence_penalty=1.0)
 
 
@@ -57,6 +61,18 @@ class _Script(FixedWidth):
         self._lap(None, drafted or 0)
         self.load = load_of(rows)
         self.widths.pop(0)
+
+
+def reading_cost(drafter: Drafter) -> float:
+    """Seconds for each token that a draft model reads, lest its first long prompt seem free."""
+    tokens, seconds = [40 + at % 61 for at in range(_READ + 1)], []
+    for _ in range(2):  # the first may compile kernels
+        session, began = drafter.start(), time.perf_counter()
+        session.begin(tokens, (), reuse=False)
+        drafter.catch_up(session, tokens, size := session.behind)
+        mx.eval(session.arrays())
+        seconds.append((time.perf_counter() - began) / max(size, 1))
+    return min(seconds)
 
 
 def rehearse(engine: LoadedModel, widest: int, progress: Callable[[str], None], *, timed: bool) -> Learnt:

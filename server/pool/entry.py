@@ -115,8 +115,8 @@ def make_entry(
             readable.append(read_checkpoint(path, "none"))
         except CheckpointError:
             continue  # the worker says what is wrong with it, and goes on plain
-    used = [drafter for drafter in readable if drafter.kind not in options.disable]
-    kinds = {drafter.kind for drafter in used if drafter.drafter} | inside
+    used = [one for one in readable if one.as_drafter and one.as_drafter.name not in options.disable]
+    kinds = {one.as_drafter.name for one in used if one.as_drafter} | inside
     cached = Feature.PREFIX_CACHE not in options.disable and not (options.deterministic or checkpoint.embeds)
     memory = plan(
         footprint(checkpoint, used, options), options, checkpoint.context, budget, alone=alone, cached=cached

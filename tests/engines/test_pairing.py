@@ -63,7 +63,9 @@ def test_by_tensors(tiny, tmp_path, kind):
 
 
 def test_by_kind_or_version(tiny, tmp_path):
-    assert_refused(tiny.llama, tiny.qwen3, "neither a DFlash drafter nor an MTP head")
+    encoder = shutil.copytree(tiny.qwen3, tmp_path / "encoder")
+    (encoder / "1_Pooling").mkdir()
+    assert_refused(tiny.llama, encoder, "it is a qwen3, neither a smaller model, a DFlash drafter")
     later = shutil.copytree(tiny.mtp(tiny.llama), tmp_path / "later")
     (later / "config.json").write_text(json.dumps(made.read_config(later) | {"format_version": 2}))
     assert_refused(tiny.llama, later, "format_version is 2")
