@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from paceline.config.settings import (
+    AUTO,
     PAIRED,
     ConfigError,
     Limits,
@@ -181,7 +182,12 @@ def _unknown(key: list[str], value: object) -> str:
 
 def _merge(upper: Settings, lower: Settings) -> Settings:
     groups = {key: getattr(upper, key).over(getattr(lower, key)) for key in _GROUPS if key in upper.given()}
-    if upper.model and lower.model not in (None, upper.model) and lower.draft_model and not upper.draft_model:
+    if (
+        upper.model
+        and lower.model not in (None, upper.model)
+        and lower.draft_model not in ((), (AUTO,))
+        and not upper.draft_model
+    ):
         log.warning("draft_model goes with %s, so it is not used for %s", lower.model, upper.model)
         lower = lower.model_copy(update={"draft_model": (), "draft_kind": None, "mmproj": None})
     if upper.model and lower.model not in (None, upper.model) and lower.mmproj and not upper.mmproj:

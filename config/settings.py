@@ -35,6 +35,7 @@ from paceline.config.values import (
 
 FORMAT_VERSION = 1
 PAIRED = ("draft_model", "draft_kind", "mmproj")  # at the top level they go with `model` alone
+AUTO = "auto"  # as a `draft_model`; it alone may stand for many models
 UNNAMED_MODELS = "*"  # the section for the models that have none of their own
 S = TypeVar("S", bound="Section")
 

@@ -108,6 +108,8 @@ def examine(flags: Mapping[str, object], config: Path | None) -> Iterator[Findin
             yield Finding("warning", "model", text, f"paceline pull {' '.join(wanted)}")
         for entry in survey.entries.values():
             yield from _model(entry, settings, survey.budget, mlx if isinstance(device, Device) else None)
+            if sentence := entry.pairing or survey.suggestion(entry):
+                yield Finding("ok", "drafter", sentence)
     finally:
         mlx.close()
 

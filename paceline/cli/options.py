@@ -15,7 +15,7 @@ Config = Annotated[
 ModelDir = Annotated[list[str] | None, Option(metavar="DIR", help="A folder of models. Repeatable.")]
 DraftModel = Annotated[
     list[str] | None,
-    Option(metavar="HUB_ID_OR_FOLDER", help=f"{_DRAFTERS} for --model. Repeatable."),
+    Option(metavar="HUB_ID_OR_FOLDER", help=f"{_DRAFTERS} for --model, or auto to find one. Repeatable."),
 ]
 ChatTemplate = Annotated[
     str | None,

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -113,6 +114,7 @@ def serve(
     from paceline.config.settings import ConfigError, Settings
     from paceline.server.listener import allow_many_connections, answering_503, listen, url_of
     from paceline.server.pool import Pool, hub
+    from paceline.server.pool.catalog import Catalog
     from paceline.server.pool.sections import only_default
     from paceline.server.pool.templates import check_templates
 
@@ -145,7 +147,13 @@ def serve(
         with answering_503(listener):
             return hub.complete(location)
 
+    def suggest(catalog: Catalog) -> None:
+        for entry in catalog.entries.values():
+            if (entry.options.preload or entry.options.pinned) and (sentence := catalog.suggestion(entry)):
+                log.info("%s", sentence)
+
     pool = Pool(settings, fetch)
+    threading.Thread(target=suggest, args=(pool.catalog,), daemon=True).start()  # it looks through the disk
     try:
         from paceline.server.run import run  # only now, so that the first worker's imports run beside it
 

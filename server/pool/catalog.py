@@ -17,6 +17,7 @@ from paceline.config.gguf.file_names import projectors_near, stem
 from paceline.config.load import nearest
 from paceline.config.ollama_store import LATEST
 from paceline.config.settings import (
+    AUTO,
     PAIRED,
     UNNAMED_MODELS,
     ConfigError,
@@ -27,9 +28,11 @@ from paceline.config.settings import (
 )
 from paceline.server.errors import ApiError
 from paceline.server.pool import hub, templates
+from paceline.server.pool.auto_drafter import with_drafter
 from paceline.server.pool.discovery import discover_all, named
 from paceline.server.pool.entry import Entry, make_entry
 from paceline.server.pool.origin import Origin, origin_of
+from paceline.server.pool.pairing import Finder
 from paceline.server.pool.sections import default_model, section_labels
 from paceline.server.pool.served import NO_THINK, Served
 
@@ -57,7 +60,7 @@ class Catalog:
     ) -> None:
         """Reads, and if need be downloads, every checkpoint that the settings name. Raises ConfigError.
 
-        With `companions`, it also downloads the towers and drafters that lie beside GGUF models on the Hub.
+        With `companions`, it also downloads what nobody named: towers, and the drafters that go with a model.
         """
         self._settings, self._budget, self._fetch, self._companions = settings, budget, fetch, companions
         self._unnamed = settings.models.get(UNNAMED_MODELS, ModelSettings())
@@ -73,7 +76,10 @@ class Catalog:
         self._bases: dict[str, str] = {}  # a profile of the only model stays with it when others come
         self._checkpoints: dict[Path, tuple[Stamp, Checkpoint | str]] = {}  # or what is wrong with it
 
-        if own := sorted(self._unnamed.given().keys() & {"path", "aliases", "draft_model"}):
+        self._finder = Finder(settings.model_dir)
+
+        single = {"path", "aliases"} | ({"draft_model"} if self._unnamed.draft_model != (AUTO,) else set())
+        if own := sorted(self._unnamed.given().keys() & single):
             raise self._mistake(f'models."{UNNAMED_MODELS}"', f"{own[0]} belongs in one model's section")
         for folder in settings.model_dir:
             if not folder.is_dir():
@@ -98,7 +104,7 @@ class Catalog:
         """The models as they are on disk now. One whose files have not changed keeps its `Entry`. Blocks."""
         new = copy.copy(self)
         new.entries, new._served, new._unservable, new._discovered, new._checkpoints = {}, {}, {}, {}, {}
-        new._found = discover_all(self._settings.model_dir)
+        new._found, new._finder = discover_all(self._settings.model_dir), Finder(self._settings.model_dir)
         for name, (path, section) in self._named.items():
             new._add_if_whole(name, path, section, self)
         new._add_discovered(self)
@@ -141,6 +147,12 @@ class Catalog:
         base = self._served.get(name.removesuffix(NO_THINK))
         return base.without_thinking() if base and base.thinks else None
 
+    def suggestion(self, entry: Entry) -> str | None:
+        """What `--draft-model auto` would find, unless it has looked already. Blocks."""
+        if any(note.startswith("draft_model=auto") for note in entry.notes):
+            return None
+        return self._finder.suggestion(entry.id, entry.checkpoint, entry.options)
+
     def thinks(self, served: Served) -> bool:
         return served.thinks
 
@@ -162,6 +174,8 @@ class Catalog:
             if drafter and wanted and not {"draft_model", "draft_kind"} & settings.given().keys():
                 paired |= {"draft_model": (drafter,)} if self._can_get(drafter) else {}
                 self._unasked = drafter
+        if paired.get("draft_model") == (AUTO,) and location is None:
+            del paired["draft_model"]
         if location is None:
             if paired:
                 raise ConfigError(f"{next(iter(paired))} needs `model`, or a place in a model's own section")
@@ -231,8 +245,9 @@ class Catalog:
                 and kind_named(kind) not in checkpoint.drafters_inside
             ):
                 raise ConfigError(f"{name}: draft_kind is {kind}, but no draft_model is named")
-            self._drafters |= {one: origin_of(self._locate(one)).path for one in section.draft_model}
-            self._add(self._entry(name, checkpoint, files, section, origin))
+            drafters = (one for one in section.draft_model if one != AUTO)
+            self._drafters |= {one: origin_of(self._locate(one)).path for one in drafters}
+            self._add(self._entry(name, checkpoint, files, section, origin, downloads=self._companions))
         except ConfigError as error:
             if name not in self._settings.models:
                 raise
@@ -297,13 +312,31 @@ class Catalog:
         return files, read
 
     def _entry(
-        self, name: str, checkpoint: Checkpoint, files: Stamp, section: ModelSettings, origin: Origin
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        files: Stamp,
+        section: ModelSettings,
+        origin: Origin,
+        *,
+        downloads: bool = False,
     ) -> Entry:
         shared = {k: v for k, v in self._settings.part(ModelOptions).given().items() if k not in PAIRED}
         options = section.over(origin.settings.model_copy(update=shared))
         options = options.model_copy(update={"disable": (*self._settings.disable, *section.disable)})
-        drafters = {one: self._drafters.get(one) or Path(one) for one in options.draft_model}
-        entry = make_entry(name, checkpoint, files, options, drafters, self._budget, self._alone, origin)
+        drafters = {one: self._drafters.get(one) or Path(one) for one in options.draft_model if one != AUTO}
+
+        def make(drafters: dict[str, Path]) -> Entry:
+            own = options.model_copy(update={"draft_model": tuple(drafters)})
+            return make_entry(name, checkpoint, files, own, drafters, self._budget, self._alone, origin)
+
+        entry = make(drafters)
+        unsaid = not drafters and "draft_model" not in section.given()
+        if AUTO in options.draft_model or (unsaid and self._settings.draft_model == (AUTO,)):
+            fetch = self._fetch if downloads else None
+            return with_drafter(
+                entry, lambda *one: make(drafters | dict([one])), self._finder, self._budget, fetch
+            )
         if self._unasked in drafters and entry.plan.least > self._budget:
             log.warning("The default model runs without its drafter: both do not fit in memory")
             plain = section.model_copy(update={"draft_model": ()})

@@ -30,6 +30,7 @@ class Entry:
     stamp: Stamp  # of the checkpoint, from before it was read
     companions: dict[Path, Stamp]  # the files of its drafters and its vision tower
     origin: Origin
+    pairing: str = ""  # what `draft_model = "auto"` chose, and why
 
     def replaced(self) -> bool:
         """Whether the checkpoint on disk is no longer the one that this describes."""

@@ -98,17 +98,42 @@ def companions(location: str, model: Path, *, tower: bool = True, drafter: str |
         return []
     from paceline.config.gguf.architectures import ARCHITECTURES  # with NumPy, which is slow to import
 
-    hub_id, checkpoint = parse_hub_id(location), read_checkpoint(model, "none")
-    snapshot = next((one for one in model.parents if one.parent == _repository(hub_id) / "snapshots"), None)
-    if checkpoint.drafter or not snapshot or not (paths := _listed(hub_id, snapshot)):
+    checkpoint = read_checkpoint(model, "none")
+    if checkpoint.drafter or not (found := repository_of(model)):
         return []
+    repository, snapshot, paths = found
     name, choices = model.relative_to(snapshot).as_posix(), []
     if tower and ARCHITECTURES[read_header(model).architecture].tower:
         choices.append(file_names.projectors(name, paths))
     if drafter and drafter not in [kind.name for kind in checkpoint.drafters_inside]:
         choices.append(file_names.drafters(name, paths, drafter))
     lacking = (names[0] for names in choices if names and not any((snapshot / n).exists() for n in names))
-    return [f"{hub_id.repository}/{one}@{snapshot.name}" for one in lacking]
+    return [f"{repository}/{one}@{snapshot.name}" for one in lacking]
+
+
+def repository_of(model: Path) -> tuple[str, Path, list[str]] | None:
+    """For a model in the cache: its repository, its snapshot, and all the files that the commit has."""
+    for snapshot in (model, *model.parents):
+        name = snapshot.parent.parent.name.removeprefix("models--").replace("--", "/", 1)
+        if snapshot.parent == _repository(hub_id := HubId(name, "", MAIN)) / "snapshots":
+            return (name, snapshot, paths) if (paths := _listed(hub_id, snapshot)) else None
+    return None
+
+
+def download_bytes(location: str) -> int:
+    """Asks the Hub for the size of a model's weights. Raises ConfigError."""
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    hub_id = parse_hub_id(location)
+    try:
+        tree = list_repo_tree(hub_id.repository, revision=_ask_commit(hub_id), recursive=True)
+        sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+    except Exception as error:
+        raise ConfigError(f"the Hub does not give it ({_first_line(error)})") from None
+    if model := gguf_model(hub_id, list(sizes)):
+        return sum(sizes.get(file.as_posix(), 0) for file in split_files(Path(model)))
+    own = (path for path in sizes if posixpath.dirname(path) == hub_id.subfolder)
+    return sum(sizes[path] for path in own if path.endswith(".safetensors"))
 
 
 def fetch_tower(location: str, model: Path) -> None:
