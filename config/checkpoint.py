@@ -24,6 +24,7 @@ Task = Literal["chat", "embedding", "reranker"]
 
 _MAX_HEADER_BYTES = 100 * 2**20  # the safetensors format's own limit
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
+_NESTED = ("text_config", "llm_config", "language_config", "transformer_layer_config")
 _UNSTATED_CONTEXT = 8192
 _ENCODERS = ("bert", "xlm-roberta", "modernbert", "mpnet")
 _AFTER_PADDING = ("xlm-roberta", "mpnet")  # their first position is the one after the padding token's id
@@ -84,7 +85,7 @@ class Checkpoint:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        nested = (self.config.get(key) for key in ("text_config", "llm_config", "language_config"))
+        nested = (self.config.get(key) for key in _NESTED)
         return self.config | next((part for part in nested if isinstance(part, dict)), {})
 
     def number(self, *keys: str) -> int:

@@ -53,10 +53,20 @@ def _cached(widths: Widths) -> int:
     return widths.layers * widths.key_values
 
 
+def _described(config: dict[str, Any]) -> str:
+    return f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+
+
+def _is_eagle3(config: dict[str, Any], names: Collection[str]) -> bool:
+    shaped = any(
+        name.endswith(("midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight")) for name in names
+    )
+    return "eagle3" in _described(config) or shaped
+
+
 def _is_dflash(config: dict[str, Any], names: Collection[str]) -> bool:
-    described = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
     shaped = "fc.weight" in names and "hidden_norm.weight" in names
-    return "dflash_config" in config or "dflash" in described or shaped
+    return "dflash_config" in config or "dflash" in _described(config) or shaped
 
 
 def _is_mtp(config: dict[str, Any], names: Collection[str]) -> bool:
@@ -102,6 +112,15 @@ KINDS = [
         module="paceline.engines.drafters.mtp",
         inside=_holds_mtp,
         training=Training("paceline.engines.offline.training.mtp", block_size=4),
+    ),
+    DrafterKind(
+        name="eagle3",
+        title="EAGLE-3",
+        noun="head",
+        article="an",
+        recognises=_is_eagle3,
+        token_values=lambda own, target: (_cached(own) or target.key_values) + (own.hidden or target.hidden),
+        module="paceline.engines.drafters.eagle3",
     ),
 ]
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from paceline.config.gguf import configs, tables, towers
-from paceline.config.gguf.dflash import dflash
+from paceline.config.gguf import configs, drafters, tables, towers
 from paceline.config.gguf.keys import Json, Keys
 from paceline.config.gguf.parts import Table
 
@@ -41,5 +40,6 @@ ARCHITECTURES = {
     "gptoss": _GPT_OSS,  # Ollama's spelling
     "phi3": Architecture(configs.phi3, tables.PHI3),
     "lfm2": Architecture(configs.lfm2, tables.LFM2, tables.LFM2_ENDS),
-    "dflash": Architecture(dflash, tables.DFLASH, tables.DFLASH_ENDS, "layers", overflows=True),
+    "dflash": Architecture(drafters.dflash, tables.DFLASH, tables.DFLASH_ENDS, "layers", overflows=True),
+    "eagle3": Architecture(drafters.eagle3, tables.EAGLE3, tables.EAGLE3_ENDS, "layers", overflows=True),
 }

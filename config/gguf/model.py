@@ -24,7 +24,7 @@ HEAD = "mtp."  # begins the names of an MTP head inside a model
 _INERT = re.compile(
     r"^(vision|audio|mm)\.|_token_(id|index)$|^(vocab|spatial_merge)_size$|^rope\.scaling\.(finetuned|original_context)"
 )
-_SETTINGS = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")
+_SETTINGS = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight|d2t")
 # Copies of the model's own ends, and what only quantised activations need.
 _SPARE = re.compile(r"\.(embed_tokens|shared_head[._]head)\.weight$|\.input_scale$")
 _OLLAMA_MTP = {
@@ -179,7 +179,7 @@ def read_model(path: Path, mmproj: Mmproj = "none") -> GgufModel:
     keys = Keys(header, header.architecture)
     if not header.tensors:
         raise keys.error("has no tensors")
-    if header.architecture != "dflash":
+    if header.architecture not in ("dflash", "eagle3"):
         _check_task(keys)
     config = text = row.config(keys)
     own, head = _parts(keys, row, text["num_hidden_layers"])

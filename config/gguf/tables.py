@@ -169,6 +169,9 @@ LFM2: Table = {
     "shortconv.conv": Rule("conv.conv", change=_kernel),
 }
 
+_DRAFTER_ENDS: Table = {"fc": "fc", "output_norm": "norm", "token_embd": "embed_tokens", "output": "lm_head"}
+EAGLE3_ENDS: Table = {**_DRAFTER_ENDS, "enc.output_norm": "input_norm"}
+EAGLE3: Table = {**LLAMA, "attn_norm_2": "hidden_norm"}
 DFLASH_ENDS: Table = {
     "fc": "fc",
     "enc.output_norm": "hidden_norm",

@@ -4,33 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import mlx.core as mx
-from mlx_vlm.models.rope_utils import initialize_rope
 
-from paceline.engines.backends.protocol import AttentionParts, Backend, Heads, Module, Rope, Rows, Span
-from paceline.engines.backends.rope import read_rope
+from paceline.engines.backends.protocol import Backend, Module, Rope, Rows, Span
 from paceline.engines.drafters.base import Asking, LayerCache, Proposal, Session, confidence, working_dtype
 from paceline.engines.drafters.dflash2 import Convolutions, Selector
 from paceline.engines.drafters.dflash_config import DFlashConfig, refuse_other_dialects
 from paceline.engines.drafters.dflash_weights import dflash_module
 from paceline.engines.drafters.features import Features
+from paceline.engines.drafters.shape import check_taps
 from paceline.engines.drafters.source import DrafterSource, check_pairing, fill
 from paceline.engines.messages import EngineSpec
 from paceline.engines.models.base import Ends, LoadError, rows_of
 
 _SLACK = 256  # tokens kept before a sliding window, so that a slightly shorter prompt can reuse the cache
-
-
-def dflash_rope(config: DFlashConfig) -> Rope:
-    made = initialize_rope(
-        config.head_dim, config.rope_theta, False, config.rope_scaling, config.max_positions
-    )
-    scaling = config.rope_scaling or {}
-    if {scaling.get("type"), scaling.get("rope_type")} & {
-        "dynamic",
-        "longrope",
-    }:  # it changes with the length
-        raise LoadError(f"its RoPE scaling is not supported: {config.rope_scaling}")
-    return read_rope(made, config.head_dim)
 
 
 class _Layer:
@@ -44,22 +30,8 @@ class _Layer:
             wrapped = zip(norms, (module.attention_conv, module.mlp_conv), strict=True)
             self._convolutions = [Convolutions(backend, norm, own, config) for norm, own in wrapped]
             norms = [None, None]
-        self.attention = backend.attention(
-            AttentionParts(
-                norm=norms[0],
-                **module.self_attn.children(),
-                heads=Heads(
-                    config.heads,
-                    config.kv_heads,
-                    config.head_dim,
-                    config.head_dim,
-                    config.head_dim**-0.5,
-                    window,
-                ),
-                rope=rope,
-                causal=window is not None if config.causal is None else config.causal,
-            )
-        )
+        causal = window is not None if config.causal is None else config.causal
+        self.attention = backend.attention(config.attention(module, norms[0], rope, window, causal=causal))
         self._feed_forward = backend.feed_forward(norms[1], module.mlp)
         self.weight_bytes = backend.settle(self.attention, self._feed_forward)
         self.weight_bytes += sum(pair.weight_bytes for pair in self._convolutions)
@@ -107,7 +79,7 @@ class DFlash:
         self._dtype = working_dtype(ends, self._stored)
         self._fc, self._hidden_norm = backend.linear(module.fc), backend.norm(module.hidden_norm)
         self._norm = backend.norm(module.norm)
-        rope = dflash_rope(config)
+        rope = config.rope()
         self._layers = [
             _Layer(backend, module.layers.pop(0), config, rope, window) for window in config.windows
         ]
@@ -189,8 +161,7 @@ def open_module(source: DrafterSource, ends: Ends) -> Module:
         vocab_size=(config.vocab_size, ends.vocab_size),
         num_target_layers=(config.target_layers, ends.layer_count),
     )
-    if not all(0 <= tap < ends.layer_count for tap in config.taps):
-        raise LoadError(f"it reads layers {list(config.taps)}, but the model has {ends.layer_count}")
+    check_taps(config.taps, ends.layer_count)
     if not 0 <= config.mask_token < ends.vocab_size:
         raise LoadError(f"its mask token {config.mask_token} is outside the model's {ends.vocab_size} tokens")
     module = dflash_module(config, ends.vocab_size)

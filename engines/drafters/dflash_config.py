@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.engines.drafters.shape import Shape, flattened, require, shape_fields
 from paceline.engines.models.base import LoadError
 
 # They may call themselves DFlash, but each needs a forward pass of its own.
@@ -15,13 +16,6 @@ _OTHER_DIALECTS = {
     "use_swa": "vLLM's sliding-window DFlash",
     "swa_window_size": "vLLM's sliding-window DFlash",
 }
-_USUAL = {
-    "attention_bias": False,
-    "attention_value_scale": 1,
-    "hidden_act": "silu",
-    "partial_rotary_factor": 1,
-    "rope_is_neox_style": True,
-}
 
 
 def refuse_other_dialects(config: dict[str, Any]) -> None:
@@ -32,23 +26,12 @@ def refuse_other_dialects(config: dict[str, Any]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DFlashConfig:
-    hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    eps: float
-    vocab_size: int | None
+class DFlashConfig(Shape):
     target_layers: int | None
     taps: tuple[int, ...]
     block_size: int
     mask_token: int
-    windows: tuple[int | None, ...]  # one for each layer
     causal: bool | None  # inside the block; None is on sliding layers alone, as in the authors' code
-    rope_theta: float
-    rope_scaling: dict[str, Any] | None
-    max_positions: int | None
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
@@ -59,9 +42,7 @@ class DFlashConfig:
 
     @classmethod
     def parse(cls, config: dict[str, Any], target_layers: int) -> "DFlashConfig":
-        given = {
-            k: v for k, v in (*config.items(), *(config.get("dflash_config") or {}).items()) if v is not None
-        }
+        given = flattened(config, "dflash_config")
         try:
             return cls._parse(given, target_layers)
         except KeyError as error:
@@ -70,15 +51,7 @@ class DFlashConfig:
     @classmethod
     def _parse(cls, given: dict[str, Any], target_layers: int) -> "DFlashConfig":
         layers = given["num_hidden_layers"]
-        kinds = given.get("layer_types") or ["full_attention"] * layers
-        if len(kinds) != layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
-            raise LoadError(
-                f"its layer_types must name full or sliding attention for {layers} layers: {kinds}"
-            )
-        rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
-        for key, usual in _USUAL.items():
-            if (value := rope.get(key, given.get(key, usual))) != usual:
-                raise LoadError(f"it sets {key} to {value}, and only {usual} is supported")
+        require(given, attention_bias=False, attention_value_scale=1, partial_rotary_factor=1)
         if (block_size := int(given.get("block_size", 16))) < 2:
             raise LoadError(f"its block_size of {block_size} leaves no room for a draft")
         spread = (
@@ -86,22 +59,12 @@ class DFlashConfig:
         )
         second = "DFlash2DraftModel" in given.get("architectures", ())
         return cls(
-            hidden_size=given["hidden_size"],
-            intermediate_size=given["intermediate_size"],
-            heads=given["num_attention_heads"],
-            kv_heads=given["num_key_value_heads"],
-            head_dim=given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"],
-            eps=given["rms_norm_eps"],
-            vocab_size=given.get("vocab_size"),
+            **shape_fields(given),
             target_layers=given.get("num_target_layers"),
             taps=tuple(given.get("target_layer_ids") or spread or [target_layers // 2]),
             block_size=block_size,
             mask_token=given["mask_token_id"],
-            windows=tuple(given["sliding_window"] if kind == "sliding_attention" else None for kind in kinds),
             causal=given.get("is_causal", given.get("causal")),
-            rope_theta=given.get("rope_theta") or rope["rope_theta"],
-            rope_scaling=rope or None,
-            max_positions=given.get("max_position_embeddings"),
             embedding_scale=given.get("input_embedding_scale", 1.0),
             logit_scale=given.get("output_multiplier", 1.0),
             logit_cap=given.get("final_logit_softcapping", 0.0),

@@ -1,7 +1,4 @@
-"""An MTP head: from the target's final hidden state at t and token t + 1, it predicts token t + 2.
-
-That pair sits at position t of the head's own cache. Deeper drafts feed its output back.
-"""
+"""An MTP head: a decoder layer on the target's final hidden state and the next token's embedding."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,22 +7,21 @@ import mlx.core as mx
 
 from paceline.config.checkpoint import Checkpoint, weight_files
 from paceline.config.drafters import MTP_PREFIXES
-from paceline.engines.backends.protocol import Backend, Module, Rows, Span
-from paceline.engines.drafters.base import Asking, LayerCache, Proposal, Session, working_dtype
-from paceline.engines.drafters.chain import Steps, draw, proposal_of
+from paceline.engines.backends.protocol import Backend, Module, Rows
+from paceline.engines.drafters.base import LayerCache, Session, working_dtype
 from paceline.engines.drafters.features import Features
 from paceline.engines.drafters.mtp_weights import OWN_TYPE, QWEN_TYPE, load_mtp_module
 from paceline.engines.drafters.parts import attention_parts
 from paceline.engines.drafters.source import DrafterSource, check_pairing, read_weights
+from paceline.engines.drafters.stepwise import Stepwise
 from paceline.engines.messages import EngineSpec
-from paceline.engines.models.base import FINAL, Ends, LoadError, join
+from paceline.engines.models.base import FINAL, Ends, LoadError
 from paceline.engines.models.gguf.weights import read_all
 
 
-class Mtp:
+class Mtp(Stepwise):
     kind = "mtp"
     taps: tuple[int, ...] = (FINAL,)
-    depth = 15  # it can go on for ever; acceptance decides
 
     def __init__(self, name: str, identity: str, module: Module, ends: Ends, backend: Backend) -> None:
         self.name, self.identity, self._ends, self._backend = name, identity, ends, backend
@@ -58,7 +54,6 @@ class Mtp:
         *,
         output: bool,
     ) -> mx.array:
-        """Without `output`, it goes only as far as the last layer's keys and values."""
         embedded = self._embedding_norm(self._ends.embed(tokens).astype(self._dtype))
         x = self._fc(mx.concatenate([embedded, self._hidden_norm(hidden.astype(self._dtype))], axis=1))
         for index, (attention, mlp) in enumerate(zip(self._attentions, self._mlps, strict=True)):
@@ -70,35 +65,8 @@ class Mtp:
             x = mlp(x, x)
         return self._norm(x)
 
-    def catch_up(self, session: Session, tokens: list[int], most: int) -> None:
-        first = session.layers[0].end
-        if (last := min(session.features.length - 1, first + most)) > first:  # the last pair begins a draft
-            following = mx.array(tokens[first + 1 : last + 1], mx.int32)
-            rows = Rows([Span(0, last - first, first)])
-            self._run(session.features.rows(first, last), following, rows, [session], output=False)
-
-    def steps(self, asking: Sequence[Asking], depth: int) -> list[Steps]:
-        sessions = [one.session for one in asking]
-        for session, tokens, _ in asking:
-            self.catch_up(session, tokens, len(tokens))
-        lasts = [session.features.length - 1 for session in sessions]
-        hidden = join([one.features.rows(last, last + 1) for one, last in zip(sessions, lasts, strict=True)])
-        aside: dict[object, object] = {}
-
-        def advance(step: int, ids: mx.array) -> mx.array:
-            nonlocal hidden
-            spans = [Span(index, 1, last + step) for index, last in enumerate(lasts)]
-            hidden = self._run(hidden, ids, Rows(spans, aside=aside if step else None), sessions, output=True)
-            return self._ends.head(hidden)
-
-        made = draw(asking, depth, advance)
-        for session, last in zip(sessions, lasts, strict=True):
-            for layer in session.layers:
-                layer.cut(last)
-        return made
-
-    def propose(self, asking: Sequence[Asking], depth: int) -> list[Proposal]:
-        return [proposal_of(self._backend, own) for own in self.steps(asking, depth)]
+    def _logits(self, hidden: mx.array) -> mx.array:
+        return self._ends.head(hidden)
 
 
 def open_module(source: DrafterSource, ends: Ends) -> Module:

@@ -8,7 +8,7 @@ from mlx_vlm.speculative.drafters.qwen3_5_mtp.config import Qwen3_5MTPConfig
 from mlx_vlm.speculative.drafters.qwen3_5_mtp.qwen3_5_mtp import Qwen3_5MTPDraftModel
 
 from paceline.engines.backends.protocol import Module
-from paceline.engines.drafters.dflash_weights import group
+from paceline.engines.drafters.shape import group
 from paceline.engines.drafters.source import DrafterSource, fill
 from paceline.engines.models.base import LoadError
 

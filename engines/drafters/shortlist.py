@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx import nn
 
 from paceline.engines.backends.protocol import Backend
+from paceline.engines.drafters.own_ends import widening
 from paceline.engines.drafters.source import read_weights
 from paceline.engines.models.base import Ends, LoadError
 
@@ -31,17 +32,9 @@ class Shortlist(NamedTuple):
         """With a head that rules out every other token."""
         module = nn.Linear(ends.hidden_size, self.tokens.size, bias=False)
         module.weight = self.rows
-        project, tokens = backend.linear(module), self.tokens
+        project, widen = backend.linear(module), widening(self.tokens, ends.vocab_size)
         backend.settle(project)
-        nothing = mx.full((1, ends.vocab_size), -mx.inf)
-        mx.eval(nothing, tokens)
-
-        def head(x: mx.array) -> mx.array:
-            logits = project(x).astype(mx.float32)
-            blank = mx.broadcast_to(nothing, (len(x), ends.vocab_size))
-            return mx.put_along_axis(blank, mx.broadcast_to(tokens, logits.shape), logits, axis=1)
-
-        return ends._replace(head=head)
+        return ends._replace(head=lambda x: widen(project(x).astype(mx.float32)))
 
 
 def read_shortlist(drafter: Path, ends: Ends) -> Shortlist | None:

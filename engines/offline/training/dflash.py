@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from paceline.config.checkpoint import Checkpoint
-from paceline.engines.drafters.dflash import dflash_rope, open_module
+from paceline.engines.drafters.dflash import open_module
 from paceline.engines.drafters.dflash_config import DFlashConfig
 from paceline.engines.drafters.dflash_weights import dflash_module
 from paceline.engines.drafters.source import DrafterSource, Weights
@@ -78,7 +78,7 @@ class DFlashStudent:
             raise LoadError("it is a DFlash2, whose convolutions and selector cannot be trained here")
         causal = shape.causal if job.spec.draft_causal is None else job.spec.draft_causal
         self._shape = replace(shape, block_size=job.block_size or shape.block_size, causal=causal)
-        self._heads = Heads(shape.heads, shape.kv_heads, shape.head_dim, dflash_rope(shape))
+        self._heads = Heads(shape.heads, shape.kv_heads, shape.head_dim, shape.rope())
         self.frozen: Weights = {}
         self.taps, self.logit_scale, self.logit_cap = shape.taps, shape.logit_scale, shape.logit_cap
         window = None if None in shape.windows else max(one or 0 for one in shape.windows)

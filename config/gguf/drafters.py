@@ -1,7 +1,12 @@
-"""The config of a DFlash drafter in llama.cpp's GGUF, in the Hub's terms. The worker checks the values."""
+"""The configs of drafters in llama.cpp's GGUF, in the Hub's terms. The worker checks the values."""
+
+import numpy as np
 
 from paceline.config.gguf.keys import Json, Keys
+from paceline.config.gguf.rope import rope_of
 
+DRAFT_TOKENS = "head_token_ids"  # in a config: the target's token for each row of the drafter's head
+_MOST_TOKENS = 2**22
 _KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -22,9 +27,53 @@ _KEYS = {
 }
 
 
-def dflash(keys: Keys) -> Json:
+def _target_layers(keys: Keys) -> list[int]:
+    """Each names a hidden state by the layer that it enters."""
     if not isinstance(taps := keys.get("target_layers"), list) or not taps:
-        raise keys.error("lacks dflash.target_layers; convert it again with a current llama.cpp")
+        raise keys.error(
+            f"lacks {keys.header.architecture}.target_layers; convert it again with a current llama.cpp"
+        )
+    return keys.each("target_layers", len(taps))
+
+
+def _draft_tokens(keys: Keys) -> Json:
+    if not keys.has("d2t"):
+        return {}
+    if (
+        (info := keys.tensor("d2t")).type.name not in ("I32", "I64")
+        or len(info.shape) != 1
+        or info.shape[0] > _MOST_TOKENS
+    ):
+        raise keys.error(f"has d2t as {info.type.name} {info.shape}, not as a list of tokens")
+    return {
+        DRAFT_TOKENS: np.fromfile(
+            info.file, f"<i{info.type.size}", info.shape[0], offset=info.offset
+        ).tolist()
+    }
+
+
+def eagle3(keys: Keys) -> Json:
+    hidden, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    head = keys.count("attention.key_length", hidden // heads)
+    return _draft_tokens(keys) | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "hidden_size": hidden,
+        "target_hidden_size": keys.count("target_hidden_size", hidden),
+        "vocab_size": keys.count("vocab_size", 0) or None,
+        "intermediate_size": keys.count("feed_forward_length"),
+        "num_hidden_layers": keys.layers(),
+        "num_attention_heads": heads,
+        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
+        "head_dim": head,
+        "rms_norm_eps": keys.real("attention.layer_norm_rms_epsilon"),
+        "max_position_embeddings": keys.count("context_length"),
+        "rope_parameters": rope_of(keys, head, 1e4, "linear"),
+        "eagle_aux_hidden_state_layer_ids": _target_layers(keys),
+        "norm_before_residual": bool(keys.get("norm_before_residual")),
+    }
+
+
+def dflash(keys: Keys) -> Json:
     if any(name.startswith("markov_") for name in keys.header.tensors):
         raise keys.error("is in the DSpark dialect, which is not supported")
     keys.get(
@@ -33,7 +82,7 @@ def dflash(keys: Keys) -> Json:
     config, layers = {name: keys.get(key) for key, name in _KEYS.items()}, keys.layers()
     config["num_hidden_layers"] = layers
     config["architectures"] = ["DFlash2DraftModel" if config["selector_rank"] else "DFlashDraftModel"]
-    config["target_layer_ids"] = [layer - 1 for layer in keys.each("target_layers", len(taps))]
+    config["target_layer_ids"] = [layer - 1 for layer in _target_layers(keys)]
     config["mask_token_id"] = keys.header.metadata.get("tokenizer.ggml.mask_token_id")
     if (turned := keys.count("rope.dimension_count", 0)) and (head := keys.count("attention.key_length", 0)):
         config["partial_rotary_factor"] = turned / head
