@@ -4,12 +4,15 @@ Settings, help, the catalog, the memory plan and the loader all read this table.
 nothing slow: `--help` needs it.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 Recognises = Callable[[dict[str, Any], Collection[str]], bool]  # given a config and its tensors' names
 MTP_PREFIXES = ("mtp.", "language_model.mtp.")  # of a head inside a model: the Hub's, and MLX's
+NEXTN_LAYER = re.compile(r"(.*layers\.(\d+)\.)eh_proj\.weight")  # of a head that is stored as one more layer
+ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
 class Widths(NamedTuple):
@@ -53,7 +56,11 @@ def _cached(widths: Widths) -> int:
     return widths.layers * widths.key_values
 
 
-def _described(config: dict[str, Any]) -> str:
+def _block_values(own: Widths, target: Widths) -> int:
+    return (_cached(own) or _cached(target)) + target.hidden
+
+
+def described_as(config: dict[str, Any]) -> str:
     return f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
 
 
@@ -61,23 +68,31 @@ def _is_eagle3(config: dict[str, Any], names: Collection[str]) -> bool:
     shaped = any(
         name.endswith(("midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight")) for name in names
     )
-    return "eagle3" in _described(config) or shaped
+    return "eagle3" in described_as(config) or (shaped and "fc.weight" in names)
+
+
+def _is_dspark(config: dict[str, Any], names: Collection[str]) -> bool:
+    return "dspark" in described_as(config) or {"fc.weight", "markov_head.markov_w1.weight"} <= {*names}
 
 
 def _is_dflash(config: dict[str, Any], names: Collection[str]) -> bool:
     shaped = "fc.weight" in names and "hidden_norm.weight" in names
-    return "dflash_config" in config or "dflash" in _described(config) or shaped
+    return ("dflash_config" in config or "dflash" in described_as(config) or shaped) and not _is_dspark(
+        config, names
+    )
 
 
 def _is_mtp(config: dict[str, Any], names: Collection[str]) -> bool:
     head = any(name.removeprefix("mtp.") == "pre_fc_norm_hidden.weight" for name in names)
     alone = head and not any("embed_tokens" in name for name in names)
-    return alone or str(config.get("model_type")).endswith("_mtp")
+    family = str(config.get("model_type"))
+    return alone or family.endswith("_mtp") or family in ASSISTANTS or "nextn" in described_as(config)
 
 
 def _holds_mtp(config: dict[str, Any], names: Collection[str]) -> bool:
     """Not by `mtp_num_hidden_layers`, which survives in conversions that dropped the head."""
-    return isinstance(config.get("mtp_file"), str) or any(name.startswith(MTP_PREFIXES) for name in names)
+    held = any(name.startswith(MTP_PREFIXES) or NEXTN_LAYER.fullmatch(name) for name in names)
+    return held or isinstance(config.get("mtp_file"), str)
 
 
 # Any model can be one, so nothing in its checkpoint says so. It is loaded and planned as a target is.
@@ -97,7 +112,7 @@ KINDS = [
         title="DFlash",
         noun="drafter",
         recognises=_is_dflash,
-        token_values=lambda own, target: (_cached(own) or _cached(target)) + target.hidden,
+        token_values=_block_values,
         module="paceline.engines.drafters.dflash",
         settings=("draft_causal",),
         training=Training("paceline.engines.offline.training.dflash", block_size=8, layers=2),
@@ -109,7 +124,7 @@ KINDS = [
         article="an",
         recognises=_is_mtp,
         token_values=lambda own, target: target.key_values + target.hidden,  # its config is the target's
-        module="paceline.engines.drafters.mtp",
+        module="paceline.engines.drafters.mtp_forms",
         inside=_holds_mtp,
         training=Training("paceline.engines.offline.training.mtp", block_size=4),
     ),
@@ -121,6 +136,15 @@ KINDS = [
         recognises=_is_eagle3,
         token_values=lambda own, target: (_cached(own) or target.key_values) + (own.hidden or target.hidden),
         module="paceline.engines.drafters.eagle3",
+    ),
+    DrafterKind(
+        name="dspark",
+        title="DSpark",
+        noun="drafter",
+        recognises=_is_dspark,
+        token_values=_block_values,
+        module="paceline.engines.drafters.dspark",
+        settings=("draft_causal",),
     ),
 ]
 
@@ -146,7 +170,7 @@ def draft_model_bits(draft_quantize: int | None, quantize: int | None, stored: i
 def settings_of(kinds: Collection[DrafterKind]) -> list[str]:
     """Those that have an effect only with one of these kinds."""
     shared = ["draft_quantize", "draft_min_probability"] if kinds else []
-    return shared + [setting for kind in kinds for setting in kind.settings]
+    return [*dict.fromkeys(shared + [setting for kind in kinds for setting in kind.settings])]
 
 
 def listed(items: Iterable[str], conjunction: str) -> str:

@@ -41,5 +41,8 @@ ARCHITECTURES = {
     "phi3": Architecture(configs.phi3, tables.PHI3),
     "lfm2": Architecture(configs.lfm2, tables.LFM2, tables.LFM2_ENDS),
     "dflash": Architecture(drafters.dflash, tables.DFLASH, tables.DFLASH_ENDS, "layers", overflows=True),
+    "gemma4-assistant": Architecture(
+        drafters.gemma4_assistant, tables.GEMMA4, tables.ASSISTANT_ENDS, overflows=True
+    ),
     "eagle3": Architecture(drafters.eagle3, tables.EAGLE3, tables.EAGLE3_ENDS, "layers", overflows=True),
 }

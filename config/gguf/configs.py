@@ -13,7 +13,8 @@ def _sizes(keys: Keys, family: str, eps: float | None = None) -> Json:
         raise keys.wrong("attention.head_count", "which is more than its embedding_length")
     if keys.count("attention.value_length", head) != head:
         raise keys.wrong("attention.value_length", "which differs from its key_length")
-    if (layers := keys.layers() - keys.count("nextn_predict_layers", 0)) < 1:
+    extra = keys.count("nextn_predict_layers", 0)  # an assistant counts all of its layers so
+    if (layers := keys.layers() - extra * (keys.header.architecture != "gemma4-assistant")) < 1:
         raise keys.wrong("nextn_predict_layers", "which leaves no other layer")
     return {
         "model_type": family,

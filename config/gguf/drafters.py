@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from paceline.config.gguf.configs import gemma4
 from paceline.config.gguf.keys import Json, Keys
 from paceline.config.gguf.rope import rope_of
 
@@ -74,14 +75,18 @@ def eagle3(keys: Keys) -> Json:
 
 
 def dflash(keys: Keys) -> Json:
-    if any(name.startswith("markov_") for name in keys.header.tensors):
-        raise keys.error("is in the DSpark dialect, which is not supported")
     keys.get(
         "attention.value_length", "rope.dimension_sections"
     )  # the sections put all of a head on one axis
     config, layers = {name: keys.get(key) for key, name in _KEYS.items()}, keys.layers()
     config["num_hidden_layers"] = layers
     config["architectures"] = ["DFlash2DraftModel" if config["selector_rank"] else "DFlashDraftModel"]
+    config["sample_from_anchor"] = keys.get("sample_from_anchor")
+    if keys.has("markov_w1.weight"):
+        config |= {
+            "architectures": ["DSparkDraftModel"],
+            "markov_rank": keys.tensor("markov_w1.weight").shape[-1],
+        }
     config["target_layer_ids"] = [layer - 1 for layer in _target_layers(keys)]
     config["mask_token_id"] = keys.header.metadata.get("tokenizer.ggml.mask_token_id")
     if (turned := keys.count("rope.dimension_count", 0)) and (head := keys.count("attention.key_length", 0)):
@@ -95,4 +100,16 @@ def dflash(keys: Keys) -> Json:
             "factor": keys.get("rope.scaling.factor"),
             "original_max_position_embeddings": keys.get("rope.scaling.original_context_length"),
         }
-    return config
+    return config | _draft_tokens(keys)
+
+
+def gemma4_assistant(keys: Keys) -> Json:
+    """The file has no clusters, so its head scores every token."""
+    text = gemma4(keys)
+    return {
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": keys.count("embedding_length_out"),
+        "num_hidden_layers": text["num_hidden_layers"],
+        "text_config": text
+        | {"attention_k_eq_v": True},  # so that its full layers have their own count of heads
+    }

@@ -179,7 +179,7 @@ def read_model(path: Path, mmproj: Mmproj = "none") -> GgufModel:
     keys = Keys(header, header.architecture)
     if not header.tensors:
         raise keys.error("has no tensors")
-    if header.architecture not in ("dflash", "eagle3"):
+    if header.architecture not in ("dflash", "eagle3", "gemma4-assistant"):
         _check_task(keys)
     config = text = row.config(keys)
     own, head = _parts(keys, row, text["num_hidden_layers"])

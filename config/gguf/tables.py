@@ -148,6 +148,10 @@ GEMMA4: Table = {
     "post_norm": "post_per_layer_input_norm",
     "layer_output_scale.weight": "layer_scalar",
 }
+ASSISTANT_ENDS: Table = {
+    **ENDS,
+    **{f"nextn.{side}_projection": f"{side}_projection" for side in ("pre", "post")},
+}
 GPT_OSS: Table = {
     **QWEN,
     **{f"ffn_{name}_exps": f"mlp.experts.{name}_proj" for name in ("gate", "up", "down")},
@@ -173,9 +177,10 @@ _DRAFTER_ENDS: Table = {"fc": "fc", "output_norm": "norm", "token_embd": "embed_
 EAGLE3_ENDS: Table = {**_DRAFTER_ENDS, "enc.output_norm": "input_norm"}
 EAGLE3: Table = {**LLAMA, "attn_norm_2": "hidden_norm"}
 DFLASH_ENDS: Table = {
-    "fc": "fc",
+    **_DRAFTER_ENDS,
     "enc.output_norm": "hidden_norm",
-    "output_norm": "norm",
+    **{name: f"markov_head.{name}" for name in ("markov_w1", "markov_w2", "joint_proj")},
+    "conf_proj": Rule("confidence_head.proj", change=lambda values: values),  # so it is never left quantised
     "selector_hidden": "candidate_selector.hidden_projection",
     **{
         f"selector_{name}{ending}": f"candidate_selector.{name}_codebook"

@@ -10,6 +10,7 @@ from paceline.engines.backends.protocol import Backend, KeyValues
 from paceline.engines.drafters.features import Features
 from paceline.engines.loop.sampling import Sampler
 from paceline.engines.models.base import Ends
+from paceline.engines.models.state import ModelState
 
 _RIVALS = 10  # a confidence is a probability among this many best tokens, as in llama.cpp
 
@@ -38,6 +39,8 @@ class Session:
 
     features: Features
     layers: list[LayerCache]
+    target: ModelState | None = None  # of the same sequence, for a drafter that attends to its keys
+    shift: int = 0  # a new token's position in the target, minus its index
 
     @property
     def behind(self) -> int:

@@ -11,8 +11,9 @@ from paceline.engines.drafters.dflash2 import Convolutions, Selector
 from paceline.engines.drafters.dflash_config import DFlashConfig, refuse_other_dialects
 from paceline.engines.drafters.dflash_weights import dflash_module
 from paceline.engines.drafters.features import Features
+from paceline.engines.drafters.own_ends import OwnEnds, with_own_ends
 from paceline.engines.drafters.shape import check_taps
-from paceline.engines.drafters.source import DrafterSource, check_pairing, fill
+from paceline.engines.drafters.source import DrafterSource, Weights, check_pairing, fill
 from paceline.engines.messages import EngineSpec
 from paceline.engines.models.base import Ends, LoadError, rows_of
 
@@ -73,8 +74,9 @@ class DFlash:
     def __init__(
         self, name: str, identity: str, module: Module, config: DFlashConfig, ends: Ends, backend: Backend
     ) -> None:
-        self.name, self.identity, self.taps, self.depth = name, identity, config.taps, config.block_size - 1
-        self._config, self._ends, self._backend = config, ends, backend
+        self.name, self.identity, self.taps = name, identity, config.taps
+        self.depth = config.block_size - 1 + config.anchor_drafts
+        self._config, self._ends, self._backend = config, OwnEnds(module, ends, backend), backend
         self._stored = module.norm.weight.dtype
         self._dtype = working_dtype(ends, self._stored)
         self._fc, self._hidden_norm = backend.linear(module.fc), backend.norm(module.hidden_norm)
@@ -87,7 +89,9 @@ class DFlash:
         if config.selector_rank:
             self._selector = Selector(backend, module.candidate_selector, config.selector_top_k)
         self.weight_bytes = backend.settle(self._fc, self._hidden_norm, self._norm)
-        self.weight_bytes += sum(part.weight_bytes for part in (*self._layers, self._selector) if part)
+        self.weight_bytes += sum(
+            part.weight_bytes for part in (*self._layers, self._selector, self._ends) if part
+        )
         # A sliding layer's cache is counted as if it grew, which it does up to twice its window.
         self.token_bytes = config.hidden_size * self._stored.size
         self.token_bytes += sum(layer.attention.token_bytes for layer in self._layers)
@@ -116,20 +120,23 @@ class DFlash:
 
     def forward(self, asking: Sequence[Asking], depth: int) -> tuple[mx.array, mx.array]:
         """The final hidden states and the logits of `depth` positions for each sequence in turn."""
-        config, block = self._config, depth + 1
+        hidden, logits = self._block(asking, depth)
+        return hidden, self._ends.widen(logits)
+
+    def _block(self, asking: Sequence[Asking], depth: int) -> tuple[mx.array, mx.array]:
+        """As `forward`, with logits for its head's own tokens alone."""
+        config, block = self._config, depth + (not self._config.anchor_drafts)
         for session, tokens, _ in asking:
             self.catch_up(session, tokens, len(tokens))
-        ids = [token for one in asking for token in (one.tokens[-1], *[config.mask_token] * depth)]
+        ids = [token for one in asking for token in (one.tokens[-1], *[config.mask_token] * (block - 1))]
         x = self._ends.embed(mx.array(ids, mx.int32)).astype(self._dtype)
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
         rows = Rows([Span(i * block, block, one.session.features.length) for i, one in enumerate(asking)])
         for index, layer in enumerate(self._layers):
             x = layer(x, rows, [one.session.layers[index] for one in asking])
-        hidden = self._norm(
-            x.reshape(len(asking), block, -1)[:, 1:].flatten(0, 1)
-        )  # the anchor predicts nothing
-        logits = self._ends.head(hidden)
+        hidden = self._norm(x.reshape(len(asking), block, -1)[:, block - depth :].flatten(0, 1))
+        logits = self._ends.narrow_head(hidden)
         if config.logit_scale != 1:
             logits = logits * config.logit_scale
         if config.logit_cap > 0:
@@ -151,7 +158,8 @@ class DFlash:
         return proposals
 
 
-def open_module(source: DrafterSource, ends: Ends) -> Module:
+def open_block(source: DrafterSource, ends: Ends) -> tuple[Module, Weights]:
+    """The module, and the tensors to fill it with."""
     refuse_other_dialects(source.config)
     if (source.path / "mask_embedding.pt").exists():
         raise LoadError("it is in vLLM's dialect with a mask_embedding.pt, which is not supported")
@@ -165,8 +173,18 @@ def open_module(source: DrafterSource, ends: Ends) -> Module:
     if not 0 <= config.mask_token < ends.vocab_size:
         raise LoadError(f"its mask token {config.mask_token} is outside the model's {ends.vocab_size} tokens")
     module = dflash_module(config, ends.vocab_size)
-    fill(module, source.weights, source.config)
+    return module, with_own_ends(module, source, config.hidden_size, ends)
+
+
+def open_module(source: DrafterSource, ends: Ends) -> Module:
+    module, weights = open_block(source, ends)
+    fill(module, weights, source.config)
     return module
+
+
+def config_for(source: DrafterSource, spec: EngineSpec, ends: Ends) -> DFlashConfig:
+    config = DFlashConfig.parse(source.config, ends.layer_count)
+    return config if spec.draft_causal is None else replace(config, causal=spec.draft_causal)
 
 
 def build(
@@ -178,7 +196,4 @@ def build(
     ends: Ends,
     backend: Backend,
 ) -> DFlash:
-    config = DFlashConfig.parse(source.config, ends.layer_count)
-    if spec.draft_causal is not None:
-        config = replace(config, causal=spec.draft_causal)
-    return DFlash(name, identity, module, config, ends, backend)
+    return DFlash(name, identity, module, config_for(source, spec, ends), ends, backend)

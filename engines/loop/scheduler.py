@@ -293,8 +293,9 @@ class Scheduler:
         self._flush()  # nothing delays the first token
         if sequence.outcome is not None:
             return
+        reuse = engine.cache is not None and sequence.request.reuse
         for session in state.sessions.values():
-            reuse = engine.cache is not None and sequence.request.reuse
+            session.shift = sequence.prompt.shift
             session.begin(sequence.tokens, sequence.prompt.last_marks, reuse=reuse)
         if engine.answers is not None and sequence.lookup is None:
             shares = sequence.request.reuse and not engine.spec.deterministic

@@ -19,6 +19,8 @@ class SequenceState:
         self.target = target.new_state()
         self.sessions = {drafter.kind: drafter.start() for drafter in drafters}
         self._drafters = drafters
+        for session in self.sessions.values():
+            session.target = self.target
 
     def observe(self, taps: Mapping[int, mx.array], start: int, size: int) -> None:
         """Give the drafters the target's hidden states for rows that are now final."""

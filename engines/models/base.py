@@ -1,13 +1,13 @@
 """What the decode loop needs from a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from paceline.engines.backends.protocol import Mutual, RowMap
+from paceline.engines.backends.protocol import Heads, Mutual, RowMap
 
 if TYPE_CHECKING:
     from paceline.engines.models.state import ModelState
@@ -61,3 +61,5 @@ class Ends(NamedTuple):
     hidden_size: int
     vocab_size: int
     layer_count: int
+    # Of its last full layer and, under True, its last sliding one, if the backend attends. None is unknown.
+    last_heads: Callable[[], Mapping[bool, Heads] | None] = lambda: None

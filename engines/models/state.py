@@ -183,6 +183,9 @@ class ModelState:
     def read_window(self, start: int, end: int) -> list[mx.array]:
         return [array for layer in self._sliding for array in layer.read(start, end)]
 
+    def last_entries(self, *, sliding: bool) -> KeyValues:
+        return (self._sliding if sliding else self._full)[-1].entries
+
     def snapshot(self) -> list[mx.array]:
         """Of the opaque layers, at `length`. Later passes leave these arrays as they are."""
         arrays: list[mx.array] = []

@@ -15,7 +15,7 @@ import mlx.core as mx
 from paceline.config.footprint import StateSize
 from paceline.config.packing import KvBits
 from paceline.engines.backends.hooks import intercept, replaced
-from paceline.engines.backends.protocol import TRIAL_SPANS, Backend, Rows, Running, Span
+from paceline.engines.backends.protocol import TRIAL_SPANS, Backend, Heads, Rows, Running, Span
 from paceline.engines.backends.rope import rope_of
 from paceline.engines.models.anatomy import ROWS_AN_EXPERT, Anatomy, leaves
 from paceline.engines.models.base import FINAL, Feed, Output, join, rows_of
@@ -79,11 +79,16 @@ class Target:
             TargetLayer(number, parts, self.slots, current, anatomy.width or 0, kv_bits)
             for number, parts in enumerate(anatomy.layers)
         ]
-        self.ends = anatomy.ends()  # before the hooks, which a drafter must not meet
+        ends = anatomy.ends()  # before the hooks, which a drafter must not meet
+        self.ends = ends and ends._replace(last_heads=self._last_heads)
         if anatomy.embedding is not None:
             intercept(anatomy.embedding, self._embed)
         if anatomy.head is not None:
             intercept(anatomy.head[0], self._head, anatomy.head[1])
+
+    def _last_heads(self) -> dict[bool, Heads]:
+        last = {slot.window is not None: slot for i in self._used if (slot := self.slots[i]).attends}
+        return {sliding: slot.heads for sliding, slot in last.items() if slot.heads and not slot.wrapped}
 
     @property
     def window(self) -> int:

@@ -44,7 +44,8 @@ def _takes(kind: str, options: ModelOptions) -> bool:
 
 
 def _kind_by_name(location: str) -> str:
-    return next((kind.name for kind in KINDS if kind.name in location.lower()), DRAFT_MODEL.name)
+    words = location.lower().replace("assistant", "mtp")
+    return next((kind.name for kind in KINDS if kind.name in words), DRAFT_MODEL.name)
 
 
 def goes_with(drafter: Checkpoint, model: Checkpoint, options: ModelOptions) -> bool:

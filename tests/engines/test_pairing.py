@@ -33,9 +33,8 @@ def assert_refused(target, drafter, words):
         ({"sliding_window": None}, "sliding_window"),
         ({"num_attention_heads": "two"}, "malformed"),
         ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"markov_rank": 256}, "DSpark"),
+        ({"architectures": ["DSparkDraftModel"]}, "lacks tensors: markov_head"),
         ({"dflash_config": {"projector_type": "domino"}}, "Domino"),
-        ({"transformer_layer_config": {"hidden_size": 64}}, "speculators"),
         ({"dflash_config": {"use_swa": True}}, "vLLM"),
     ],
 )

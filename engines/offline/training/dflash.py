@@ -76,6 +76,14 @@ class DFlashStudent:
             self.config["head_dim"] = shape.head_dim
         if shape.conv_taps:
             raise LoadError("it is a DFlash2, whose convolutions and selector cannot be trained here")
+        if (
+            shape.anchor_drafts
+            or {"lm_head", "embed_tokens"} & self.module.keys()
+            or "transformer_layer_config" in self.config
+        ):
+            raise LoadError(
+                "it is in speculators' layout, or has ends of its own, and cannot be trained here"
+            )
         causal = shape.causal if job.spec.draft_causal is None else job.spec.draft_causal
         self._shape = replace(shape, block_size=job.block_size or shape.block_size, causal=causal)
         self._heads = Heads(shape.heads, shape.kv_heads, shape.head_dim, shape.rope())

@@ -30,8 +30,8 @@ def _unloaded(_: mx.array) -> NoReturn:
 
 
 def sizes_of(model: Checkpoint) -> Ends:
-    sizes = map(model.number, ("hidden_size", "vocab_size", "num_hidden_layers"))
-    ends = Ends(_unloaded, _unloaded, *sizes)
+    hidden, vocabulary, layers = map(model.number, ("hidden_size", "vocab_size", "num_hidden_layers"))
+    ends = Ends(_unloaded, _unloaded, hidden, vocabulary, layers)
     if not all(ends):
         raise TrainingError(
             f"no drafter can be trained for the {model.config.get('model_type')} architecture"
