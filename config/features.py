@@ -11,6 +11,7 @@ class Feature(StrEnum):
     DISK_CACHE = "disk-cache"
     BATCHING = "batching"
     CPU_KERNELS = "cpu-kernels"
+    SPARSE_PREFILL = "sparse-prefill"
 
 
 def switches() -> list[str]:

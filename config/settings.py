@@ -89,6 +89,9 @@ class Defaults(Section):
     system_prompt: str | None = None  # for a conversation that begins with no system message
     stop: Stops | None = None
     seed: int | None = Field(default=None, ge=-1, lt=2**64)  # -1 is a random one
+    sparse_prefill: bool | None = None  # it changes answers, so None is off
+    sparse_prefill_keep: float | None = Field(default=None, gt=0, le=1)
+    sparse_prefill_threshold: NonNegativeInt | None = Field(default=None, lt=2**31)
 
 
 class ModelOptions(Defaults):

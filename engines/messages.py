@@ -19,6 +19,7 @@ from msgspec import Struct
 from paceline.config.packing import KvBits
 
 FRAME_HEADER = struct.Struct(">I")
+Spans = tuple[tuple[int, int], ...]  # of a prompt's tokens: each from its first, to the one after its last
 
 
 class DrafterSpec(Struct, frozen=True, kw_only=True):
@@ -45,6 +46,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     draft_min_probability: float = 0.0
     draft_quantize: Literal[4, 8] | None = None
     draft_causal: bool | None = None  # overrides a DFlash checkpoint's mask inside the block
+    sparse_prefill: bool = False  # the model's settings ask for it; a request may too
     disabled: frozenset[str] = frozenset()  # each a `Feature` or a kind of drafter
     deterministic: bool = False
     wired_memory: bool | None = None  # None is on wherever it applies
@@ -83,6 +85,17 @@ class Thinking(Struct, frozen=True, kw_only=True):
     closing: tuple[int, ...] = ()  # forced when the budget is spent; ends with all of `end`
 
 
+class Sparse(Struct, frozen=True, kw_only=True):
+    """Asks that the target read only the chunks of the prompt that a small model finds to matter."""
+
+    keep: float  # the share of those that may be skipped
+    threshold: int  # tokens that must be left to compute
+    whole: Spans = ()  # never skipped
+    required: bool = False  # the request itself asks, so a worker with no small model refuses it
+    kept: Spans | None = None  # once they are chosen; a resume is given those of `Started`
+    choosing_s: float = 0.0
+
+
 class Request(Struct, frozen=True, kw_only=True):
     id: str
     prompt: list[int]  # holds `Ready.image_token` once for each image
@@ -97,6 +110,7 @@ class Request(Struct, frozen=True, kw_only=True):
     score_prompt: bool = False  # `Prefilled` gives logprobs for the prompt's tokens after the first
     progress: bool = False  # send `Prefilled` after each chunk
     marks: tuple[int, ...] = ()  # prompt lengths worth a snapshot in the prefix cache
+    sparse: Sparse | None = None
     priority: int = 0  # higher goes first
     has_tools: bool = False  # the governor learns acceptance for each kind of request
     reuse: bool = True  # False: neither read nor feed the prefix cache and the store of earlier outputs
@@ -162,6 +176,12 @@ class Started(Struct, tag=True, kw_only=True):
     id: str
     prompt_tokens: int  # with images expanded
     cached_tokens: int
+    kept: Spans | None = None  # under sparse prefill, the only tokens of the prompt that are read...
+    choosing_s: float = 0.0  # ...and the time that it took to choose them
+
+    @property
+    def skipped_tokens(self) -> int:
+        return self.prompt_tokens - sum(end - start for start, end in self.kept) if self.kept else 0
 
 
 class Logprob(Struct, array_like=True):

@@ -23,8 +23,13 @@ _PLAIN = {key: key for key in _SAME} | {
     "dflash_draft_quant_bits": "draft_quantize",  # its name in older releases
     "mtp_adaptive_max_depth": "draft_max_tokens",
     "mtp_fixed_depth": "draft_tokens",
+    "specprefill_keep_pct": "sparse_prefill_keep",
+    "specprefill_threshold": "sparse_prefill_threshold",
 }
-_LISTS = {"model_alias": "aliases", "dflash_draft_model": "draft_model", "vlm_mtp_draft_model": "draft_model"}
+_LISTS = {
+    "model_alias": "aliases",
+    **{f"{kind}_draft_model": "draft_model" for kind in ("dflash", "vlm_mtp", "specprefill")},
+}
 _BLOCKS = ("dflash_block_size", "vlm_mtp_draft_block_size")  # a block is its anchor and the drafts
 # A switch, and how the keys start that count only while it is on.
 _SWITCHES = {
@@ -32,9 +37,11 @@ _SWITCHES = {
     "dflash_draft_quant_enabled": "dflash_draft_quant_",
     "mtp_enabled": "mtp_",
     "vlm_mtp_enabled": "vlm_mtp_",
+    "specprefill_enabled": "specprefill_",
     "thinking_budget_enabled": "thinking_budget_",
     "turboquant_kv_enabled": "turboquant_",
 }
+_SPECPREFILL_THRESHOLD = 8192  # its default, which is not ours
 _OFF = "off in oMLX"
 _WHY = {  # by how the key starts
     "dflash_max_ctx": "Paceline drafts at any length",
@@ -146,6 +153,7 @@ def _translate(name: str, settings: dict[str, Any]) -> Table:
     needs = {
         "dflash_enabled": "dflash_draft_model",
         "vlm_mtp_enabled": "vlm_mtp_draft_model",
+        "specprefill_enabled": "specprefill_draft_model",
         "thinking_budget_enabled": "thinking_budget_tokens",
         "turboquant_kv_enabled": "turboquant_kv_bits",
         "dflash_draft_quant_enabled": "dflash_draft_quant_weight_bits",
@@ -153,6 +161,9 @@ def _translate(name: str, settings: dict[str, Any]) -> Table:
     for switch, key in needs.items():
         if settings.get(switch) is True and key not in settings:
             table.left.setdefault(switch, f"{key} is not set")
+    if on["specprefill_enabled"] and "specprefill_draft_model" in settings:
+        table.carry("specprefill_enabled", "sparse_prefill", True)
+        table.values.setdefault("sparse_prefill_threshold", _SPECPREFILL_THRESHOLD)
     if "kv_bits" in table.values:
         table.notes.append("kv_bits is plain group quantisation, not TurboQuant")
     return table

@@ -15,10 +15,12 @@ from paceline.engines.backends.choice import choose_backend
 from paceline.engines.backends.protocol import Backend
 from paceline.engines.cache import DiskCache, PrefixCache
 from paceline.engines.drafters.base import Drafter
+from paceline.engines.drafters.draft_model import DraftModel
 from paceline.engines.drafters.loading import load_drafters
 from paceline.engines.drafters.lookup import LONGEST_DRAFT, Answers
 from paceline.engines.governor import LOOKUP, FixedWidth, Governor, Policy
 from paceline.engines.governor.learnt import Learnt
+from paceline.engines.loop.importance import can_score
 from paceline.engines.loop.model import LoadedModel, draft_model_in
 from paceline.engines.messages import EngineSpec, Ready
 from paceline.engines.models.identity import checkpoint_identity
@@ -54,6 +56,17 @@ def _policy(spec: EngineSpec, drafters: list[Drafter], warn: Say) -> Policy:
     if width > drafters[0].depth:
         warn(f"{drafters[0].name} drafts at most {drafters[0].depth} tokens, not {width}")
     return FixedWidth(width, drafters[0].kind, drafters[0].depth, blind=not spec.draft_min_probability)
+
+
+def _scorer(spec: EngineSpec, drafters: list[Drafter], warn: Say) -> DraftModel | None:
+    if Feature.SPARSE_PREFILL in spec.disabled:
+        return None
+    if (small := draft_model_in(drafters)) and can_score(small):
+        return small
+    if spec.sparse_prefill:
+        lack = f"{small.name} has no plain full attention" if small else "no smaller model is loaded"
+        warn(f"sparse_prefill has no effect, since nothing can score a prompt: {lack}")
+    return None
 
 
 def _cache(spec: EngineSpec, target: Target, drafters: list[Drafter], notify: Say) -> PrefixCache | None:
@@ -150,12 +163,17 @@ def load_engine(spec: EngineSpec, progress: Say, notify: Say) -> tuple[LoadedMod
         )
     spec = narrowed(spec, tuning)
     drafters = load_drafters(spec, target, progress, warn)
+    scorer = _scorer(spec, drafters, warn)
+    if scorer and spec.sparse_prefill and spec.draft_tokens == 0:
+        drafters.remove(scorer)  # it is there to score
     policy = _policy(spec, drafters, warn)
     looks_up = Feature.LOOKUP not in spec.disabled and spec.draft_tokens != 0
     cache = _cache(spec, target, drafters, notify)
-    engine = LoadedModel(spec, target, drafters, policy, Answers() if looks_up else None, cache, tuning)
+    engine = LoadedModel(
+        spec, target, drafters, policy, Answers() if looks_up else None, cache, tuning, scorer
+    )
 
-    weight_bytes = target.weight_bytes + sum(drafter.weight_bytes for drafter in drafters)
+    weight_bytes = target.weight_bytes + sum(one.weight_bytes for one in {*drafters, scorer} if one)
     limit_memory(spec, backend, weight_bytes, warn)
     progress("running a first round")
     warm_up(engine, progress, notify)

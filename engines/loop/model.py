@@ -31,6 +31,7 @@ class LoadedModel:
     answers: Answers | None  # None turns lookup off
     cache: PrefixCache | None
     tuning: Tuning | None = None  # on a GPU
+    scorer: DraftModel | None = None  # for sparse prefill; it need not be among the drafters
     token_s: float = 0.05  # to prefill a token, as last measured
     remember: Callable[[], None] = lambda: None  # saves what the governor has learnt
 

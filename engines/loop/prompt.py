@@ -39,6 +39,10 @@ class Prompt:
         self.tokens = request.prompt
         self.marks = list(request.marks)
         self.shift = 0  # a later token's position minus its index: an image takes fewer positions than tokens
+        self.kept = request.sparse.kept if request.sparse and not images else None
+        self._places: npt.NDArray[np.int32] | None = (
+            None  # under sparse prefill, each token's in the whole prompt
+        )
         self._placed: list[_Placed] = []
         self._runs: list[range] = []  # of tokens that see each other both ways
         self._grid: npt.NDArray[np.int32] | None = None  # [3, len(tokens)]
@@ -48,8 +52,27 @@ class Prompt:
             self._expand(request, images, target.vision)
             self._position(target.vision)
         self.keys: Keys = np.array(self.tokens, np.int64)
+        if self.kept and self.kept != ((0, len(self.tokens)),):
+            self._thin(np.concatenate([np.arange(*span, dtype=np.int32) for span in self.kept]))
         for placed in self._placed:  # negative, so no text can have the same key
             self.keys[placed.start : placed.end] = -1 - (int.from_bytes(placed.file.digest[:8]) >> 1)
+
+    def _thin(self, places: npt.NDArray[np.int32]) -> None:
+        """From the first gap on, a key also holds its place, so no prompt that is read whole can match it."""
+        self._places, self.shift = places, len(self.tokens) - len(places)
+        self.tokens, self.marks = self.keys[places].tolist(), np.searchsorted(places, self.marks).tolist()
+        self.keys = self.keys[places] + (
+            np.where(places > np.arange(len(places)), places, 0).astype(np.int64) << 32
+        )
+
+    @property
+    def skipped(self) -> int:
+        return 0 if self._places is None else self.shift
+
+    def reached(self, done: int) -> int:
+        """How far into the whole prompt so many of its tokens go."""
+        done = min(done, len(self.tokens))
+        return done if self._places is None or not done else int(self._places[done - 1]) + 1
 
     def _expand(self, request: Request, images: Sequence[tuple[ImageFile, Layout]], vision: Vision) -> None:
         places = [index for index, token in enumerate(request.prompt) if token == vision.image_token]
@@ -152,6 +175,10 @@ class Prompt:
         """For the tokens that follow `state`. They may run past the prompt."""
         start, end = state.length, state.length + len(tokens)
         ids, vision = mx.array(tokens, mx.int32), self._target.vision
+        if self._places is not None and start < len(self.tokens):
+            after = np.arange(len(self.tokens), end, dtype=np.int32) + self.shift
+            places = np.concatenate([self._places[start:end], after])
+            return Feed(state, ids, int(places[0]), wanted, positions=mx.array(places))
         if vision is None or not self._placed or start >= self._placed[-1].end:
             return Feed(state, ids, start + self.shift, wanted)
         assert self.chunk_end(start, end) == end

@@ -16,9 +16,10 @@ from paceline.engines.loop.drafting import Drafting
 from paceline.engines.loop.errors import RequestError
 from paceline.engines.loop.model import LoadedModel
 from paceline.engines.loop.sequence import Sequence
+from paceline.engines.loop.sparse import Choosing
 from paceline.engines.loop.state import SequenceState
 from paceline.engines.loop.verifier import Step, Trial, read_logprobs
-from paceline.engines.messages import Event, Failed, Finished, Prefilled, Progress, Report, Request, Started
+from paceline.engines.messages import Event, Failed, Finished, Prefilled, Progress, Report, Request
 
 _LOOKAHEAD = 1024  # tokens of an answer that count towards its memory before they exist
 _ARRANGE_EVERY = 8  # steps, in which no answer can outgrow the lookahead
@@ -40,13 +41,14 @@ class Scheduler:
         self._sequences: list[Sequence] = []  # by priority, then by arrival
         self._running: list[Sequence] = []
         self._arrivals: list[Arrival] = []  # requests whose images have not all been laid out
+        self._choosing = Choosing(engine)
         self._awaited: list[futures.Future[Any]] = []  # of the image decoder, in this step
         self._until_arranging = 0
         self._unread: Step | None = None  # a plain pass that is on the device
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._arrivals)
+        return bool(self._sequences or self._arrivals or self._choosing.waiting)
 
     def _flush(self) -> None:
         if self._outbox:
@@ -62,11 +64,11 @@ class Scheduler:
         self._announced, self._quiet_until = progress, time.monotonic() + self._gather_s
 
     def submit(self, request: Request) -> None:
-        if not request.images:
-            self._admit(request)
-            return
         try:
-            self._arrivals.append(Arrival(request, self._engine.target.vision, self._engine.spec))
+            if request.images:
+                self._arrivals.append(Arrival(request, self._engine.target.vision, self._engine.spec))
+            elif ready := self._choosing.submit(request):
+                self._admit(ready)
         except RequestError as error:
             self._outbox.append(Failed(request.id, error.cause, str(error)))
             self._flush()
@@ -87,6 +89,14 @@ class Scheduler:
             self._flush()
         self._arrivals.remove(arrival)
 
+    def _choose_chunks(self) -> None:
+        self._drain()  # or the pass on the device would seem to take this long
+        self._retire()
+        name = self._choosing.waiting[0].request.id
+        self._announce(Progress("scoring the prompt", (name,), self._engine.allowance(512)))
+        if request := self._choosing.advance(beside_answers=any(one.decoding for one in self._running)):
+            self._admit(request)
+
     def _admit(self, request: Request, images: Images = ()) -> None:
         if request.grammar:
             self._announce(Progress("preparing", (request.id,), _PREPARING_S))
@@ -99,9 +109,7 @@ class Scheduler:
             self._sequences.sort(key=lambda one: -one.request.priority)
             self._until_arranging = 0
             if sequence.outcome is not None:  # resumed after its last token
-                self._outbox.append(
-                    Started(id=sequence.id, prompt_tokens=len(sequence.prompt.tokens), cached_tokens=0)
-                )
+                self._outbox.append(sequence.start_event())
                 self._retire()
         self._flush()
 
@@ -115,6 +123,7 @@ class Scheduler:
             self.cancel(sequence.id)
 
     def cancel(self, name: str) -> None:
+        self._choosing.cancel(name)
         self._arrivals = [one for one in self._arrivals if one.request.id != name]
         if sequence := next((one for one in self._sequences if one.id == name), None):
             self._drain()
@@ -127,6 +136,8 @@ class Scheduler:
         self._awaited.clear()
         if self._arrivals:
             self._receive_images()
+        if self._choosing.waiting:
+            self._choose_chunks()
         trials = self._schedule()
         if self._awaited and not trials and not any(one.decoding for one in self._running):
             self._announce(Progress("decoding images", tuple(one.id for one in self._running)))
@@ -222,13 +233,13 @@ class Scheduler:
         assert sequence.state is not None
         sequence.unscored += len(chunk.scored)
         if request.progress or chunk.scored:
-            done = min(sequence.state.length, len(sequence.prompt.tokens))
+            done = sequence.prompt.reached(sequence.state.length)
             logprobs = read_logprobs(chunk.scores) if chunk.scored else None
             self._outbox.append(Prefilled(id=sequence.id, done=done, logprobs=logprobs))
 
     def _arrange(self) -> None:
         """Runs the first sequences that fit. One that loses its place keeps its state if there is room."""
-        engine, free, others = self._engine, self._engine.spec.request_bytes, []
+        engine, free, others = self._engine, self._engine.spec.request_bytes - self._choosing.held_bytes, []
         running: list[Sequence] = []
         if engine.target.vision is not None:
             requests = [*(one.request for one in self._sequences), *(one.request for one in self._arrivals)]
@@ -265,7 +276,7 @@ class Scheduler:
         return -sequence.request.priority, len(sequence.tokens) - done
 
     def _begin(self, sequence: Sequence) -> None:
-        engine, size = self._engine, len(sequence.prompt.tokens)
+        engine = self._engine
         if engine.cache is not None and sequence.request.reuse:
             sequence.state, shared = engine.cache.restore(sequence.reusable_keys)
             done = sequence.state.length
@@ -278,9 +289,7 @@ class Scheduler:
         sequence.cached = sequence.state.length
         if not sequence.started:
             sequence.started = True
-            self._outbox.append(
-                Started(id=sequence.id, prompt_tokens=size, cached_tokens=min(sequence.cached, size))
-            )
+            self._outbox.append(sequence.start_event())
 
     def _after_chunk(self, sequence: Sequence, *, last: bool) -> None:
         engine, state = self._engine, sequence.state
@@ -346,7 +355,10 @@ class Scheduler:
         self._outbox.append(
             Report(
                 running=len(self._running),
-                waiting=len(self._sequences) + len(self._arrivals) - len(self._running),
+                waiting=len(self._sequences)
+                + len(self._arrivals)
+                + len(self._choosing.waiting)
+                - len(self._running),
                 memory_bytes=mx.get_active_memory(),
                 prefix_cache_bytes=self._engine.cached_bytes,
                 drafters=self._drafting.reports,

@@ -14,7 +14,7 @@ from paceline.engines.loop.model import LoadedModel
 from paceline.engines.loop.prompt import Keys, Prompt
 from paceline.engines.loop.sampling import Sampler
 from paceline.engines.loop.state import SequenceState
-from paceline.engines.messages import Request
+from paceline.engines.messages import Request, Started
 
 
 def _check(request: Request, vocab_size: int) -> None:
@@ -36,11 +36,13 @@ class Sequence:
         self.prompt = Prompt(request, target, images)
         self.tokens = list(self.prompt.tokens)
         size, room = len(self.tokens), engine.spec.max_context
-        if size >= room:
-            message = f"The prompt has {size} tokens, but the model's context holds {room} with the answer."
+        if (whole := size + self.prompt.skipped) >= room:
+            message = f"The prompt has {whole} tokens, but the model's context holds {room} with the answer."
             raise RequestError(message, "context")
-        self.limit = min(size + request.max_tokens, room)
-        self.sampler = Sampler(target.backend, request.sampling, self.tokens)
+        self.limit = min(size + request.max_tokens, room - self.prompt.skipped)
+        self.sampler = Sampler(
+            target.backend, request.sampling, request.prompt if self.prompt.skipped else self.tokens
+        )
         self.constraint = Constraint(request, engine.path, target.vocab_size)
         self.row = RequestStats()
         self.lookup: Lookup | None = None
@@ -54,6 +56,16 @@ class Sequence:
         self.marks: list[int] = []  # lengths at which a later prompt is likely to resume
         self.snapshots: dict[int, list[mx.array]] = {}  # of opaque layers, not yet in the prefix cache
         self.commit(request.generated)
+
+    def start_event(self) -> Started:
+        prompt, sparse, size = self.prompt, self.request.sparse, len(self.prompt.tokens)
+        return Started(
+            id=self.id,
+            prompt_tokens=size + prompt.skipped,
+            cached_tokens=min(self.cached, size),
+            kept=prompt.kept,
+            choosing_s=sparse.choosing_s if sparse else 0.0,
+        )
 
     @property
     def remaining(self) -> int:

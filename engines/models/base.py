@@ -46,6 +46,16 @@ class Feed:
     embeddings: mx.array | None = None  # [size, H]; replaces what the embedding table gives, for an image
     additions: dict[int, mx.array] = field(default_factory=dict)  # [size, H] to add after those layers
     mutual: Mutual = None
+    positions: mx.array | None = None  # [size] int32, where they do not count up from `position`
+
+
+class Heard(NamedTuple):
+    """One layer's attention in a pass. The arrays are [T, heads, 1, width], after RoPE."""
+
+    cache: int
+    heads: Heads
+    queries: mx.array
+    keys: mx.array | None  # None where the cache holds them already
 
 
 class Output(NamedTuple):

@@ -42,7 +42,8 @@ class TargetLayer:
             return call(*args, **kwargs)
         if self.new_trial is not None:
             self._own = lambda x: call(x, *args[1:], **kwargs)
-        result = call(*args, **kwargs) if self.fused is None else self.fused(args[0])
+        fused = None if now.heard is not None and self.heads else self.fused  # it would hide its queries
+        result = call(*args, **kwargs) if fused is None else fused(args[0])
         if (watch := self._current.watch) is not None:
             result = watch(result) if isinstance(result, mx.array) else (watch(result[0]), *result[1:])
         if any(self._number in feed.additions for feed in now.feeds):

@@ -13,7 +13,7 @@ import mlx.core as mx
 from paceline.config.packing import KvBits
 from paceline.engines.backends.protocol import Backend, Heads, KeyValues, Rows
 from paceline.engines.backends.stock.attention import StockKeyValues, visible
-from paceline.engines.models.base import Feed
+from paceline.engines.models.base import Feed, Heard
 from paceline.engines.models.stack import Padding
 from paceline.engines.models.state import AttentionState, LayerState, OpaqueState
 
@@ -30,6 +30,7 @@ class Pass:
     stacked: Padding | None = None  # the first spans, whose recurrent layers run as one batch
     traced: bool = False  # all its spans are stacked single tokens, and few
     eager: bool = False  # the device has nothing to do, so layers are handed to it as they are built
+    heard: list[Heard] | None = None  # filled, if somebody wants to know what attention is given
 
 
 class Current:
@@ -153,6 +154,8 @@ class Slot:
         heads = Heads(queries.shape[1], kv_heads, queries.shape[3], value_dim, float(scale), window, sinks)
         if entries:
             self.heads = heads
+        if now.heard is not None:
+            now.heard.append(Heard(self.index, heads, queries, entries[0] if entries else None))
         return self._backend.attend(heads, queries, entries, now.rows, self.entries())
 
 

@@ -18,7 +18,7 @@ from paceline.engines.backends.hooks import intercept, replaced
 from paceline.engines.backends.protocol import TRIAL_SPANS, Backend, Heads, Rows, Running, Span
 from paceline.engines.backends.rope import rope_of
 from paceline.engines.models.anatomy import ROWS_AN_EXPERT, Anatomy, leaves
-from paceline.engines.models.base import FINAL, Feed, Output, join, rows_of
+from paceline.engines.models.base import FINAL, Feed, Heard, Output, join, rows_of
 from paceline.engines.models.layers import TargetLayer
 from paceline.engines.models.lockstep import in_lockstep, meet, meet_at
 from paceline.engines.models.mixers import Mixer, map_caches
@@ -80,13 +80,14 @@ class Target:
             for number, parts in enumerate(anatomy.layers)
         ]
         ends = anatomy.ends()  # before the hooks, which a drafter must not meet
-        self.ends = ends and ends._replace(last_heads=self._last_heads)
+        self.ends = ends and ends._replace(last_heads=self.last_heads)
         if anatomy.embedding is not None:
             intercept(anatomy.embedding, self._embed)
         if anatomy.head is not None:
             intercept(anatomy.head[0], self._head, anatomy.head[1])
 
-    def _last_heads(self) -> dict[bool, Heads]:
+    def last_heads(self) -> dict[bool, Heads]:
+        """See `Ends`."""
         last = {slot.window is not None: slot for i in self._used if (slot := self.slots[i]).attends}
         return {sliding: slot.heads for sliding, slot in last.items() if slot.heads and not slot.wrapped}
 
@@ -143,12 +144,17 @@ class Target:
         return forward
 
     def forward(
-        self, feeds: Sequence[Feed], taps: frozenset[int] = frozenset(), *, eager: bool = False
+        self,
+        feeds: Sequence[Feed],
+        taps: frozenset[int] = frozenset(),
+        *,
+        eager: bool = False,
+        heard: list[Heard] | None = None,
     ) -> Output:
         """With `eager`, the device starts on the first layers while the others are being built."""
         if self.packed:
             now = self._begin(feeds, taps)
-            now.eager = eager
+            now.eager, now.heard = eager, heard
             return self._run(now)
         passes = [self._begin([feed], taps) for feed in feeds]
         outputs = self._in_lockstep(passes) if self.lockstep and len(feeds) > 1 else [*map(self._run, passes)]
@@ -163,6 +169,12 @@ class Target:
             start += feed.tokens.size
             feed.state.begin_pass(feed.tokens.size)
         now = Pass(feeds, Rows(spans, self.vision.rope_axes if self.vision else None), self.packed, taps)
+        if any(feed.positions is not None for feed in feeds):
+            counted = (rows_of(now.rows.positions, span.start, span.size) for span in spans)
+            pairs = zip(feeds, counted, strict=True)
+            now.rows.positions = join(
+                [own if feed.positions is None else feed.positions for feed, own in pairs]
+            )
         if self.stacking and (sizes := [feed.tokens.size for feed in takewhile(_may_stack, feeds)]):
             now.stacked, gpu = Padding(sizes), self.backend.gpu
             now.traced = len(sizes) == start and gpu is not None and gpu.traces(start)

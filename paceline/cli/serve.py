@@ -43,6 +43,19 @@ def serve(
     draft_tokens: Annotated[
         str | None, Option(metavar="auto|N", help="Tokens drafted a round. Default: auto, by measured speed.")
     ] = None,
+    sparse_prefill: Annotated[
+        bool | None,
+        Option(
+            "--sparse-prefill/--no-sparse-prefill",
+            help="Read only what a smaller --draft-model picks of a long prompt. It changes answers.",
+        ),
+    ] = None,
+    sparse_prefill_keep: Annotated[
+        float | None, Option(metavar="SHARE", help="Of the prompt, for --sparse-prefill. Default: 0.2.")
+    ] = None,
+    sparse_prefill_threshold: Annotated[
+        int | None, Option(metavar="N", help="Uncached tokens from which it applies. Default: 4096.")
+    ] = None,
     enable_thinking: Annotated[
         bool | None,
         Option(

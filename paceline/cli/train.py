@@ -70,7 +70,9 @@ def _target(settings: "Settings", model: str, budget: int) -> tuple["Served", "E
     catalog = Catalog(settings.model_copy(update=unset | update), budget)
     served = catalog.resolve(None)
     entry = catalog.entries[served.model_id]
-    spec = entry.spec(settings, entry.plan, frozenset({*kind_names(), Feature.DISK_CACHE}))
+    spec = entry.spec(
+        settings, entry.plan, frozenset({*kind_names(), Feature.DISK_CACHE, Feature.SPARSE_PREFILL})
+    )
     return served, entry, msgspec.structs.replace(spec, draft_min_probability=0.0)
 
 

@@ -100,6 +100,11 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int
+    skipped_tokens: int = 0  # of the prompt, by sparse prefill
+
+    def skipped(self, key: str = "skipped_tokens") -> dict[str, int]:
+        """A field that no dialect has, so it is there only when it says something."""
+        return {key: self.skipped_tokens} if self.skipped_tokens else {}
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,7 @@ class Timings:
     engine: str
     rounds: int
     resumes: int
+    skipped_n: int
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import lru_cache
 import msgspec
 
 from paceline.config.settings import Defaults, Limits
-from paceline.engines.messages import Request, Sampling, Thinking
+from paceline.engines.messages import Request, Sampling, Sparse, Thinking
 from paceline.server.chat.conversation import leave_out_images
 from paceline.server.chat.infill import infill_prompt
 from paceline.server.chat.model import TextModel, text_model
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _BANNED = -1e9
 _SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that seeds 1 and 2 share none
 _MAX_STOPS, _MAX_STOP_CHARS = 256, 1024
+_SPARSE_KEEP, _SPARSE_THRESHOLD = 0.2, 4096
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ def make_plan(served: Served, request: ChatRequest, *, fit: bool = True) -> Plan
             score_prompt=request.score_prompt,
             progress=request.progress,
             marks=prompt.marks,
+            sparse=_sparse(request, prompt, options),
             priority=min(options.priority or 0, ceiling),
             has_tools=bool(request.tools),
             reuse=request.reuse,
@@ -228,6 +230,23 @@ def _sampling(request: ChatRequest, options: Defaults, size: int, banned: list[i
         seed=secrets.randbits(64) if request.seed is None else request.seed,
         logit_bias=request.logit_bias | dict.fromkeys(banned, _BANNED),
         **given,
+    )
+
+
+def _sparse(request: ChatRequest, prompt: Prompt, options: Defaults) -> Sparse | None:
+    keep, threshold, own = options.sparse_prefill_keep, options.sparse_prefill_threshold, request.options
+    if not options.sparse_prefill:
+        if own.sparse_prefill is None and (
+            own.sparse_prefill_keep or own.sparse_prefill_threshold is not None
+        ):
+            message = "sparse_prefill_keep and sparse_prefill_threshold need sparse_prefill to be true."
+            raise ApiError(400, message, param="sparse_prefill")
+        return None
+    return Sparse(
+        keep=keep or _SPARSE_KEEP,
+        threshold=_SPARSE_THRESHOLD if threshold is None else threshold,
+        whole=prompt.instructions,
+        required=bool(own.sparse_prefill),
     )
 
 

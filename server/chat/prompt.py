@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from paceline.config.settings import Defaults
 from paceline.config.values import RESERVED_ARGUMENTS
+from paceline.engines.messages import Spans
 from paceline.server.chat import conversation
+from paceline.server.chat.instructions import in_tokens, instruction_spans
 from paceline.server.chat.model import TextModel
 from paceline.server.chat.request import ChatRequest, Message, Tool
 from paceline.server.chat.vocabulary import Encoded, Vocabulary, as_text
@@ -27,6 +29,7 @@ class Prompt:
     think: ThinkState = "closed"
     needs_space: bool = False  # it ends like "Assistant:", so the answer's first space is no part of it
     answer_begun: bool = False  # it ends with the marker that an answer starts with
+    instructions: Spans = ()  # its system messages and tools; looked for only under sparse prefill
 
 
 def raw_prompt(model: TextModel, prompt: str | list[int], context: int) -> Prompt:
@@ -60,9 +63,14 @@ def chat_prompt(
 
     turn = model.format
     variables = _variables(request, options, thinks, turn)
-    messages, text = render_chat(model, messages, tools, variables, may_call=request.tool_choice != "none")
+    given = messages
+    messages, text = render_chat(model, given, tools, variables, may_call=request.tool_choice != "none")
 
-    positions = _mark_positions(model, template, messages, text)
+    positions, spans = _mark_positions(model, template, messages, text), []
+    if options.sparse_prefill:
+        spans = [(0, max(positions[0], 0))] if len(positions) > 1 else []  # all before the first question
+        bare = (lambda: render_chat(model, given, [], variables)[1]) if tools else None
+        spans += instruction_spans(text, given, bare)
     ending, think = _settle_thinking(model, template, text, thinks, constrained)
     text += ending
     answer_begun = bool(turn.answer_start) and text.rstrip().endswith(turn.answer_start.strip())
@@ -72,9 +80,9 @@ def chat_prompt(
     encoded = model.vocabulary.encode_chat(text)
     if not encoded.tokens:
         raise ApiError(400, "The model's chat template made an empty prompt.", param="messages")
-    return Prompt(
-        encoded.tokens, _marks(encoded, positions), think, not (begun or text[-1].isspace()), answer_begun
-    )
+    whole = in_tokens(spans, text, encoded, model.vocabulary)
+    needs_space = not (begun or text[-1].isspace())
+    return Prompt(encoded.tokens, _marks(encoded, positions), think, needs_space, answer_begun, whole)
 
 
 def context_error(tokens: int | str, context: int, param: str) -> ApiError:

@@ -26,6 +26,7 @@ class Record:
     status: int = 200  # of the error, if that is the outcome
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    skipped_tokens: int = 0  # by sparse prefill
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     first_round_tokens: int = 0
@@ -57,8 +58,14 @@ class Record:
         return (self.completion_tokens - self.first_round_tokens) / self.decode_s if self.decode_s else 0.0
 
     def done(self) -> Done:
-        usage = Usage(self.prompt_tokens, self.cached_tokens, self.completion_tokens, self.reasoning_tokens)
-        computed = self.prompt_tokens - self.cached_tokens
+        usage = Usage(
+            self.prompt_tokens,
+            self.cached_tokens,
+            self.completion_tokens,
+            self.reasoning_tokens,
+            self.skipped_tokens,
+        )
+        computed = self.prompt_tokens - self.cached_tokens - self.skipped_tokens
         timings = Timings(
             prompt_n=computed,
             prompt_ms=round(self.prefill_s * 1000, 3),
@@ -74,6 +81,7 @@ class Record:
             engine=self.engine,
             rounds=self.rounds,
             resumes=self.resumes,
+            skipped_n=self.skipped_tokens,
         )
         return Done(usage, timings)
 

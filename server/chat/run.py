@@ -100,8 +100,9 @@ class Run:
         if counts:
             record.prompt_tokens += event.prompt_tokens
             record.cached_tokens += event.cached_tokens
+            record.skipped_tokens += event.skipped_tokens
         if record.started_at is None:
-            record.started_at = time.monotonic()
+            record.started_at = time.monotonic() - event.choosing_s
             self._emit(Begun(event.prompt_tokens, event.cached_tokens))
 
     def _progress(self, index: int, started: Started, done: int, began: float) -> None:

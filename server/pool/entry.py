@@ -76,6 +76,7 @@ class Entry:
             draft_min_probability=options.draft_min_probability,
             draft_quantize=options.draft_quantize,
             draft_causal=options.draft_causal,
+            sparse_prefill=bool(options.sparse_prefill),
             disabled=frozenset(options.disable) | quarantined,
             deterministic=options.deterministic,
             wired_memory=options.wired_memory,

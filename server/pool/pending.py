@@ -145,6 +145,9 @@ class PendingRequests:
         elif isinstance(event, Started):
             if not pending.started:  # a resume's cache hit is not the client's
                 pending.started = True
+                if sparse := pending.request.sparse:  # a resume must read the same tokens
+                    own = replace(sparse, kept=event.kept) if event.kept else None
+                    pending.request = replace(pending.request, sparse=own)
                 pending.updates.put_nowait(replace(event, id=pending.request.id))
         else:
             del self._submitted[event.id]

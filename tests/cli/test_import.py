@@ -28,7 +28,10 @@ def test_omlx_settings_are_carried_over_or_listed(paceline):
                 "thinking_budget": 2048,
                 "preserve_thinking": True,
                 "pinned": True,
-                "draft_model": ["z-lab/Qwen3.6-35B-A3B-DFlash"],
+                "draft_model": ["mlx-community/Qwen3.5-0.8B-4bit", "z-lab/Qwen3.6-35B-A3B-DFlash"],
+                "sparse_prefill": True,
+                "sparse_prefill_keep": 0.3,
+                "sparse_prefill_threshold": 8192,
                 "draft_quantize": 8,
                 "draft_max_tokens": 7,
             },
@@ -40,7 +43,6 @@ def test_omlx_settings_are_carried_over_or_listed(paceline):
             },
         },
     }
-    assert "(no equivalent): specprefill_enabled" in result.said
     assert "(Paceline drafts at any length): dflash_max_ctx" in result.said
     assert "(off in oMLX): dflash_enabled, dflash_draft_model" in result.said
     assert "(kv_bits should be 4 or 8 (got 3.5)): turboquant_kv_bits" in result.said

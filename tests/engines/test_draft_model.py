@@ -53,7 +53,9 @@ def tokens_read(rig):
     """Gives the list of the sizes of the draft model's passes."""
     model, sizes = rig.engine.drafters[0].model, []
     forward = model.forward
-    model.forward = lambda feeds: sizes.append(sum(feed.tokens.size for feed in feeds)) or forward(feeds)
+    model.forward = lambda feeds, **more: (
+        sizes.append(sum(one.tokens.size for one in feeds)) or forward(feeds, **more)
+    )
     return sizes
 
 

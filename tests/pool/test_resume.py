@@ -40,6 +40,9 @@ def running(steady):
         path = "{sparse}"
         draft_model = "{steady.mtp(sparse)}"
         draft_tokens = 2
+        [models.sparse]
+        path = "{steady.qwen3}"
+        draft_model = "{steady.llama}"
         [profiles.voice]
         model = "plain"
         priority = 10
@@ -85,6 +88,18 @@ def test_a_native_abort_does_not_end_the_stream(server, engine):
     assert engine == "plain" or timings["draft_n"] > 0
     assert (after["state"], after["restarts"]) == ("ready", before["restarts"] + 1)
     assert gone(before["pid"])
+
+
+def test_a_resumed_answer_keeps_the_chunks_of_its_sparse_prefill(server):
+    asked = {"text": " ".join(map(str, range(400))), "specprefill": True, "sparse_prefill_threshold": 0}
+    expected = ask(server, "sparse", 12, cache_prompt=False, **asked)
+    usage, timings = expected["usage"], expected["timings"]
+    assert usage["prompt_tokens_details"]["skipped_tokens"] == timings["skipped_n"] > 500
+    assert timings["prompt_n"] + timings["skipped_n"] == usage["prompt_tokens"]
+    server.faults.add("abort", after=5)
+    reply = ask(server, "sparse", 12, **asked)
+    assert (text_of(reply), reply["timings"]["resumes"]) == (text_of(expected), 1)
+    assert ask(server, "sparse", 1, text=asked["text"])["timings"]["skipped_n"] == 0
 
 
 def test_crashes_in_prefill_and_in_the_load_after_it_leave_reports_without_the_prompt(server):

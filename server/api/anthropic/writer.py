@@ -61,7 +61,10 @@ class MessageWriter:
                 reason = _STOP_REASONS[event.reason] if stopped is None else "stop_sequence"
                 self._message |= {"stop_reason": reason, "stop_sequence": stopped}
             case ev.Done(total, timings):
-                usage = _usage(total.prompt_tokens, total.cached_tokens, total.completion_tokens)
+                usage = (
+                    _usage(total.prompt_tokens, total.cached_tokens, total.completion_tokens)
+                    | total.skipped()
+                )
                 usage["output_tokens_details"] = {"thinking_tokens": total.reasoning_tokens}
                 self._message |= {"usage": usage, "timings": timings}
                 delta = {key: self._message[key] for key in ("stop_reason", "stop_sequence")}

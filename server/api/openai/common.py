@@ -54,6 +54,20 @@ class GenerationBody(Body):
     n: int = Field(1, ge=1)
     ignore_eos: bool = False
     cache_prompt: bool = Field(True, description="False neither reads nor feeds the prefix cache.")
+    sparse_prefill: bool | None = Field(
+        None,
+        validation_alias=AliasChoices("sparse_prefill", "specprefill"),
+        description="Read only the parts of a long prompt that a smaller model picks. It changes the answer.",
+    )
+    sparse_prefill_keep: float | None = Field(
+        None, gt=0, le=1, validation_alias=AliasChoices("sparse_prefill_keep", "specprefill_keep_pct")
+    )
+    sparse_prefill_threshold: int | None = Field(
+        None,
+        ge=0,
+        lt=2**31,
+        validation_alias=AliasChoices("sparse_prefill_threshold", "specprefill_threshold"),
+    )
     priority: int | None = Field(None, ge=-1000, le=1000, description="May only lower the profile's.")
 
     def sampling(self, *, may_be_empty: bool = False) -> ChatRequest:
@@ -72,6 +86,9 @@ class GenerationBody(Body):
             repeat_last_n=self.repeat_last_n,
             max_tokens=None if limit in (None, -1) else max(limit, 1),
             priority=self.priority,
+            sparse_prefill=self.sparse_prefill,
+            sparse_prefill_keep=self.sparse_prefill_keep,
+            sparse_prefill_threshold=self.sparse_prefill_threshold,
         )
         return ChatRequest(
             model=self.model or None,
@@ -157,6 +174,6 @@ def _usage(usage: ev.Usage) -> Json:
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens} | usage.skipped(),
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
