@@ -136,6 +136,7 @@ KINDS = [
         recognises=_is_eagle3,
         token_values=lambda own, target: (_cached(own) or target.key_values) + (own.hidden or target.hidden),
         module="paceline.engines.drafters.eagle3",
+        training=Training("paceline.engines.offline.training.eagle3", block_size=4),
     ),
     DrafterKind(
         name="dspark",

@@ -19,7 +19,7 @@ from tests.engines.test_dflash import write_gguf
 from tests.support.checkpoints import read_config, write_dflash
 from tests.support.server import serve
 
-KINDS = ["dflash", "mtp"]
+KINDS = ["dflash", "mtp", "eagle3"]
 BRIEF = ("--limit", 6, "--thinking", "off", "--keep-features")
 
 

@@ -23,7 +23,9 @@ from paceline.engines.offline.training.setup import make_learner, make_student, 
 from paceline.engines.offline.training.store import Store
 from paceline.engines.offline.training.tree import rows
 from tests.engines.harness import Rig, prompt, request
+from tests.engines.test_eagle3 import VARIANTS
 from tests.support.checkpoints import write_dflash
+from tests.support.heads import KEPT, weights_of, write_eagle3
 
 rig = cache(lambda model: Rig(model, off=()))
 
@@ -73,12 +75,16 @@ def served_logits(drafter, backend, store, example, anchor, depth):
     ("target", "kind", "new"),
     [("llama", "dflash", new) for new in (True, False)]
     + [("llama", "mtp", True), ("qwen3", "mtp", False), ("hybrid", "mtp", False)]
-    + [("moe", "mtp", new) for new in (True, False)],
+    + [("moe", "mtp", new) for new in (True, False)]
+    + [("llama", "eagle3", True)],
 )
 def test_the_training_pass_gives_the_logits_of_the_saved_drafter(tiny, tmp_path, target, kind, new):
     model = getattr(tiny, target)
     engine, start = rig(model).engine, None if new else getattr(tiny, kind)(model)
-    job, ends = job_for(engine.spec, kind, tmp_path, start=start), engine.target.ends
+    job, ends = (
+        job_for(engine.spec, kind, tmp_path, start=start, whole_vocabulary=kind == "eagle3"),
+        engine.target.ends,
+    )
     student = make_student(job, read_checkpoint(model))
     store, examples = answered(engine, tmp_path, student.taps)
     learner, _ = make_learner(job, student, store, examples, ends, StockOps())
@@ -98,6 +104,25 @@ def test_the_training_pass_gives_the_logits_of_the_saved_drafter(tiny, tmp_path,
             errors += (mx.linalg.norm(ends.head(next(trained)) - wanted, axis=1) / wanted.std()).tolist()
     # Rounding the weights can tip a router's choice in the odd row.
     assert np.quantile(errors, 0.9) / ends.vocab_size**0.5 < 0.04
+
+
+@pytest.mark.parametrize("variant", ["plain", "3.1"])
+def test_a_published_eagle3_head_begins_as_it_came_and_keeps_its_own_head(tiny, tmp_path, variant):
+    engine, start = rig(tiny.llama).engine, write_eagle3(tmp_path / "published", **VARIANTS[variant])
+    job, ends = job_for(engine.spec, "eagle3", tmp_path, start=start), engine.target.ends
+    student = make_student(job, read_checkpoint(tiny.llama))
+    store, (example, *_) = answered(engine, tmp_path, student.taps)
+    learner, shortlist = make_learner(job, student, store, [example], ends, StockOps())
+    batch = batches.gather(store, [batches.Piece(example, np.array([36], np.int32))], student.sight)
+    write_drafter(job.output, student, learner.weights, shortlist)
+    trained = student.hidden(learner.weights, batch)[0] @ weights_of(start)["lm_head.weight"].T
+    for folder in (start, job.output):
+        drafter = build_drafter("", open_drafter(folder), engine.spec, ends, engine.target.backend, print)
+        served = np.array(served_logits(drafter, engine.target.backend, store, example, 36, 3))
+        np.testing.assert_allclose(served[:, KEPT], trained, atol=0.1 * float(trained.std()))
+    batch = batches.gather(store, next(batches.steps([example], student.sight, 0)), student.sight)
+    assert not np.isin(batch.tokens, KEPT).all()
+    assert learner.step(batch, 1e-3, 1) > learner.step(batch, 1e-3, 2)
 
 
 def test_the_chunked_loss_has_the_gradient_of_the_plain_one(tiny, tmp_path, monkeypatch):

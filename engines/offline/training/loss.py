@@ -38,9 +38,13 @@ class Loss:
         The gradient by `hidden` is taken at once, so that no logits are kept for the backward pass.
         """
         ops, scale, cap = self._ops, self._student.logit_scale, self._student.logit_cap
-        counts = (batch.valid[:, 1:] * self._decay).ravel()
-        weights = mx.array((counts / counts.sum()).astype(np.float32))
-        labels = mx.array(np.searchsorted(self._tokens, batch.tokens[:, 1:].ravel()).astype(np.int32))
+        places = np.minimum(np.searchsorted(self._tokens, batch.tokens[:, 1:]), len(self._tokens) - 1)
+        covered = (
+            self._tokens[places] == batch.tokens[:, 1:]
+        )  # a head that the drafter came with may lack some
+        counts = (batch.valid[:, 1:] * covered * self._decay).ravel()
+        weights = mx.array((counts / (counts.sum() or 1)).astype(np.float32))
+        labels = mx.array(places.ravel().astype(np.int32))
         hidden = hidden.flatten(0, 1)
         fixed, size = mx.stop_gradient(hidden) * scale, max(1, CHUNK_LOGITS // len(self._tokens))
         slopes: list[mx.array] = []

@@ -19,7 +19,7 @@ from paceline.engines.offline.training.learner import Learner
 from paceline.engines.offline.training.loss import Loss, head_rows
 from paceline.engines.offline.training.ops import Ops
 from paceline.engines.offline.training.store import Example, Store
-from paceline.engines.offline.training.student import Recipe, Sample, Student
+from paceline.engines.offline.training.student import KeepsHead, Recipe, Sample, Student
 from paceline.engines.offline.training.tree import Ints, rows
 
 _SAMPLE = 1024  # rows
@@ -79,6 +79,10 @@ def make_learner(
     used = np.flatnonzero(seen).astype(np.int32)
     tokens = _vocabulary(job, ends, used)
     head = head_rows(ends, tokens)
+    shortlist = Shortlist(mx.array(tokens), head)
+    if isinstance(student, KeepsHead):
+        kept, head = student.keep_head(shortlist)
+        tokens = np.array(kept)
 
     sizes = np.array([len(example.anchors) for example in examples])
     drawn = [examples[index] for index in chance.choice(len(examples), _SAMPLE, p=sizes / sizes.sum())]
@@ -97,4 +101,6 @@ def make_learner(
     mx.eval(weights)
     student.module = None  # its weights are held in float32 from here on
     learner = Learner(ops, student, Loss(ops, student, tokens, head), weights)
-    return learner, Shortlist(mx.array(tokens), head) if len(tokens) < ends.vocab_size else None
+    return learner, shortlist if len(tokens) < ends.vocab_size and not isinstance(
+        student, KeepsHead
+    ) else None

@@ -63,8 +63,10 @@ class Constant:
         return np.ascontiguousarray(varying + np.outer(self.direction * self.size, reader), np.float32)
 
 
-def first_weights(shapes: Weights, sample: Sample, heads: Heads, constant: Constant, reach: int) -> Weights:
-    """Everything but `fc`. The heads share out the distances from 1 to `reach`."""
+def first_weights(
+    shapes: Weights, sample: Sample, heads: Heads, constant: Constant, reach: int, nearest: int = 1
+) -> Weights:
+    """Everything but `fc`. The heads share out `reach` distances, from `nearest` on."""
     weights: dict[str, Floats] = {}
     for name, array in shapes.items():
         if array.ndim == 1:
@@ -81,7 +83,7 @@ def first_weights(shapes: Weights, sample: Sample, heads: Heads, constant: Const
     along = constant.direction * size / constant.size
     layers = [name.removesuffix("q_proj.weight") for name in weights if name.endswith("q_proj.weight")]
     for index, layer in enumerate(layers):
-        distances = (index * heads.count + np.arange(heads.count)) % reach + 1
+        distances = (index * heads.count + np.arange(heads.count)) % reach + nearest
         for side, angles in (
             ("q", -np.outer(distances, speeds)),
             ("k", np.zeros((heads.kv_count, len(speeds)))),

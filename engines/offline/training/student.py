@@ -1,7 +1,7 @@
 """What the training loop needs from each kind of drafter."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import mlx.core as mx
 import numpy as np
@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from paceline.config.checkpoint import Checkpoint
 from paceline.engines.backends.protocol import Module
+from paceline.engines.drafters.shortlist import Shortlist
 from paceline.engines.drafters.source import DrafterSource, Weights
 from paceline.engines.models.base import Ends, tensors
 from paceline.engines.offline.training.batches import Batch, Sight
@@ -50,6 +51,14 @@ class Student(Protocol):
 
     def export(self, weights: Weights) -> Weights:
         """In the terms of the format on disk."""
+
+
+@runtime_checkable
+class KeepsHead(Protocol):
+    """A student whose format holds a head, so that it needs no shortlist beside it."""
+
+    def keep_head(self, targets: Shortlist) -> Shortlist:
+        """Given the target's rows for some tokens, it gives the head to train through. Before `begin`."""
 
 
 class Recipe(Protocol):
