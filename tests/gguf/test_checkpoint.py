@@ -38,7 +38,7 @@ def change(monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        ({"general.architecture": "rwkv7"}, "architecture 'rwkv7'; Paceline reads dflash, gemma3"),
+        ({"general.architecture": "rwkv7"}, "architecture 'rwkv7'; Paceline reads dflash, eagle3, gemma3"),
         ({"general.architecture": "clip"}, "is a vision tower, not a model"),
         ({"general.type": "adapter"}, "general.type is 'adapter'"),
         ({"prism.hadamard.version": 1}, "stored rotated"),
