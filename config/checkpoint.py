@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from paceline.config.drafters import KINDS, DrafterKind, kind_of
+from paceline.config.drafters import DRAFT_MODEL, KINDS, DrafterKind, kind_of
 from paceline.config.errors import CheckpointError as CheckpointError
 from paceline.config.files import is_text, visible
 from paceline.config.gguf.file_names import holds_weights, is_drafter
@@ -24,6 +24,7 @@ Task = Literal["chat", "embedding", "reranker"]
 
 _MAX_HEADER_BYTES = 100 * 2**20  # the safetensors format's own limit
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
+_NESTED = ("text_config", "llm_config", "language_config", "transformer_layer_config")
 _UNSTATED_CONTEXT = 8192
 _ENCODERS = ("bert", "xlm-roberta", "modernbert", "mpnet")
 _AFTER_PADDING = ("xlm-roberta", "mpnet")  # their first position is the one after the padding token's id
@@ -78,8 +79,13 @@ class Checkpoint:
         return self.drafter.name if self.drafter else "model"
 
     @property
+    def as_drafter(self) -> DrafterKind | None:
+        """What it is when named as a `draft_model`."""
+        return self.drafter or (DRAFT_MODEL if self.task == "chat" else None)
+
+    @property
     def text_config(self) -> dict[str, Any]:
-        nested = (self.config.get(key) for key in ("text_config", "llm_config", "language_config"))
+        nested = (self.config.get(key) for key in _NESTED)
         return self.config | next((part for part in nested if isinstance(part, dict)), {})
 
     def number(self, *keys: str) -> int:

@@ -35,6 +35,7 @@ from paceline.config.values import (
 
 FORMAT_VERSION = 1
 PAIRED = ("draft_model", "draft_kind", "mmproj")  # at the top level they go with `model` alone
+AUTO = "auto"  # as a `draft_model`; it alone may stand for many models
 UNNAMED_MODELS = "*"  # the section for the models that have none of their own
 S = TypeVar("S", bound="Section")
 
@@ -88,6 +89,9 @@ class Defaults(Section):
     system_prompt: str | None = None  # for a conversation that begins with no system message
     stop: Stops | None = None
     seed: int | None = Field(default=None, ge=-1, lt=2**64)  # -1 is a random one
+    sparse_prefill: bool | None = None  # it changes answers, so None is off
+    sparse_prefill_keep: float | None = Field(default=None, gt=0, le=1)
+    sparse_prefill_threshold: NonNegativeInt | None = Field(default=None, lt=2**31)
 
 
 class ModelOptions(Defaults):

@@ -10,6 +10,7 @@ from paceline.engines.backends.protocol import Backend, KeyValues
 from paceline.engines.drafters.features import Features
 from paceline.engines.loop.sampling import Sampler
 from paceline.engines.models.base import Ends
+from paceline.engines.models.state import ModelState
 
 _RIVALS = 10  # a confidence is a probability among this many best tokens, as in llama.cpp
 
@@ -38,12 +39,20 @@ class Session:
 
     features: Features
     layers: list[LayerCache]
+    target: ModelState | None = None  # of the same sequence, for a drafter that attends to its keys
+    shift: int = 0  # a new token's position in the target, minus its index
 
     @property
     def behind(self) -> int:
         """The tokens to take in before the next draft."""
         length = self.features.length
         return max((min(length - layer.end, layer.window or length) for layer in self.layers), default=0)
+
+    def begin(self, tokens: list[int], marks: Sequence[int], *, reuse: bool) -> None:
+        """After the first token. `tokens` grows with the answer; a later prompt may resume at `marks`."""
+
+    def end(self) -> None:
+        """When the sequence gives up its state."""
 
     def rewind(self, length: int) -> None:
         self.features.rewind(length)
@@ -69,7 +78,7 @@ class Drafter(Protocol):
     kind: str
     name: str  # for messages
     identity: str  # of its weights, for the prefix cache
-    taps: tuple[int, ...]  # the target's hidden states that it reads
+    taps: tuple[int, ...]  # the target's hidden states that it reads; with none, it needs only tokens
     depth: int  # the longest draft
     weight_bytes: int
     token_bytes: int  # of session, for each token

@@ -15,21 +15,24 @@ from paceline.engines.backends.choice import choose_backend
 from paceline.engines.backends.protocol import Backend
 from paceline.engines.cache import DiskCache, PrefixCache
 from paceline.engines.drafters.base import Drafter
+from paceline.engines.drafters.draft_model import DraftModel
 from paceline.engines.drafters.loading import load_drafters
 from paceline.engines.drafters.lookup import LONGEST_DRAFT, Answers
 from paceline.engines.governor import LOOKUP, FixedWidth, Governor, Policy
 from paceline.engines.governor.learnt import Learnt
-from paceline.engines.loop.model import LoadedModel
+from paceline.engines.loop.importance import can_score
+from paceline.engines.loop.model import LoadedModel, draft_model_in
 from paceline.engines.messages import EngineSpec, Ready
 from paceline.engines.models.identity import checkpoint_identity
 from paceline.engines.models.loading import load_target
 from paceline.engines.models.target import Target
 from paceline.engines.warmup.notebook import Notebook
-from paceline.engines.warmup.rehearsal import rehearse
+from paceline.engines.warmup.rehearsal import reading_cost, rehearse
 from paceline.engines.warmup.tuning import narrowed, tune
 
 _ARITHMETIC = 2  # raised when the same weights and settings come to give other keys and values
 _DETERMINISTIC_WIDTH = 4
+_USUAL_TOKENS = 4096  # of a request, for sharing the prefix cache's memory with a draft model
 _PLAN_MARGIN = 1.05  # the plan is an estimate from the checkpoint's headers
 _WIRED_SLACK = (
     64 * 2**20
@@ -56,6 +59,17 @@ def _policy(spec: EngineSpec, drafters: list[Drafter], warn: Say) -> Policy:
     return FixedWidth(width, drafters[0].kind, drafters[0].depth, blind=not spec.draft_min_probability)
 
 
+def _scorer(spec: EngineSpec, drafters: list[Drafter], warn: Say) -> DraftModel | None:
+    if Feature.SPARSE_PREFILL in spec.disabled:
+        return None
+    if (small := draft_model_in(drafters)) and can_score(small):
+        return small
+    if spec.sparse_prefill:
+        lack = f"{small.name} has no plain full attention" if small else "no smaller model is loaded"
+        warn(f"sparse_prefill has no effect, since nothing can score a prompt: {lack}")
+    return None
+
+
 def _cache(spec: EngineSpec, target: Target, drafters: list[Drafter], notify: Say) -> PrefixCache | None:
     if Feature.PREFIX_CACHE in spec.disabled or spec.deterministic:
         return None
@@ -66,7 +80,12 @@ def _cache(spec: EngineSpec, target: Target, drafters: list[Drafter], notify: Sa
             Path(spec.path), spec.quantize, spec.kv_bits, target.backend.name, _ARITHMETIC, *tower
         )
         disk = DiskCache(Path(spec.disk_cache_dir), identity, spec.disk_cache_bytes, notify)
-    return PrefixCache(target, drafters, spec.prefix_cache_bytes, disk)
+    budget = spec.prefix_cache_bytes
+    if small := draft_model_in(drafters):
+        own, other = (model.state_size.cached(_USUAL_TOKENS) for model in (small.model, target))
+        small.cache = PrefixCache(small.model, (), share := budget * own // max(own + other, 1), None)
+        budget -= share
+    return PrefixCache(target, drafters, budget, disk)
 
 
 def _wire(spec: EngineSpec, warn: Say) -> None:
@@ -102,7 +121,10 @@ def warm_up(engine: LoadedModel, progress: Say, notify: Say) -> None:
     notebook = Notebook(spec, engine.target, Learnt, notify, identities, spec.threads or os.cpu_count())
     known = notebook.read()
     first = rehearse(engine, widest, progress, timed=known is None)
-    policy.resume(known or first)
+    learnt = known or first
+    if (small := draft_model_in(engine.drafters)) and small.kind not in learnt.catching_up:
+        learnt.catching_up[small.kind] = reading_cost(small)
+    policy.resume(learnt)
     engine.remember = lambda: notebook.write(policy.learnt())
     if first.timings:
         engine.remember()
@@ -142,12 +164,17 @@ def load_engine(spec: EngineSpec, progress: Say, notify: Say) -> tuple[LoadedMod
         )
     spec = narrowed(spec, tuning)
     drafters = load_drafters(spec, target, progress, warn)
+    scorer = _scorer(spec, drafters, warn)
+    if scorer and spec.sparse_prefill and spec.draft_tokens == 0:
+        drafters.remove(scorer)  # it is there to score
     policy = _policy(spec, drafters, warn)
     looks_up = Feature.LOOKUP not in spec.disabled and spec.draft_tokens != 0
     cache = _cache(spec, target, drafters, notify)
-    engine = LoadedModel(spec, target, drafters, policy, Answers() if looks_up else None, cache, tuning)
+    engine = LoadedModel(
+        spec, target, drafters, policy, Answers() if looks_up else None, cache, tuning, scorer
+    )
 
-    weight_bytes = target.weight_bytes + sum(drafter.weight_bytes for drafter in drafters)
+    weight_bytes = target.weight_bytes + sum(one.weight_bytes for one in {*drafters, scorer} if one)
     limit_memory(spec, backend, weight_bytes, warn)
     progress("running a first round")
     warm_up(engine, progress, notify)

@@ -1,13 +1,13 @@
 """What the decode loop needs from a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from paceline.engines.backends.protocol import Mutual, RowMap
+from paceline.engines.backends.protocol import Heads, Mutual, RowMap
 
 if TYPE_CHECKING:
     from paceline.engines.models.state import ModelState
@@ -46,6 +46,16 @@ class Feed:
     embeddings: mx.array | None = None  # [size, H]; replaces what the embedding table gives, for an image
     additions: dict[int, mx.array] = field(default_factory=dict)  # [size, H] to add after those layers
     mutual: Mutual = None
+    positions: mx.array | None = None  # [size] int32, where they do not count up from `position`
+
+
+class Heard(NamedTuple):
+    """One layer's attention in a pass. The arrays are [T, heads, 1, width], after RoPE."""
+
+    cache: int
+    heads: Heads
+    queries: mx.array
+    keys: mx.array | None  # None where the cache holds them already
 
 
 class Output(NamedTuple):
@@ -61,3 +71,5 @@ class Ends(NamedTuple):
     hidden_size: int
     vocab_size: int
     layer_count: int
+    # Of its last full layer and, under True, its last sliding one, if the backend attends. None is unknown.
+    last_heads: Callable[[], Mapping[bool, Heads] | None] = lambda: None

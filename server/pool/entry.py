@@ -30,6 +30,7 @@ class Entry:
     stamp: Stamp  # of the checkpoint, from before it was read
     companions: dict[Path, Stamp]  # the files of its drafters and its vision tower
     origin: Origin
+    pairing: str = ""  # what `draft_model = "auto"` chose, and why
 
     def replaced(self) -> bool:
         """Whether the checkpoint on disk is no longer the one that this describes."""
@@ -75,6 +76,7 @@ class Entry:
             draft_min_probability=options.draft_min_probability,
             draft_quantize=options.draft_quantize,
             draft_causal=options.draft_causal,
+            sparse_prefill=bool(options.sparse_prefill),
             disabled=frozenset(options.disable) | quarantined,
             deterministic=options.deterministic,
             wired_memory=options.wired_memory,
@@ -115,8 +117,8 @@ def make_entry(
             readable.append(read_checkpoint(path, "none"))
         except CheckpointError:
             continue  # the worker says what is wrong with it, and goes on plain
-    used = [drafter for drafter in readable if drafter.kind not in options.disable]
-    kinds = {drafter.kind for drafter in used if drafter.drafter} | inside
+    used = [one for one in readable if one.as_drafter and one.as_drafter.name not in options.disable]
+    kinds = {one.as_drafter.name for one in used if one.as_drafter} | inside
     cached = Feature.PREFIX_CACHE not in options.disable and not (options.deterministic or checkpoint.embeds)
     memory = plan(
         footprint(checkpoint, used, options), options, checkpoint.context, budget, alone=alone, cached=cached

@@ -33,9 +33,8 @@ def assert_refused(target, drafter, words):
         ({"sliding_window": None}, "sliding_window"),
         ({"num_attention_heads": "two"}, "malformed"),
         ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"markov_rank": 256}, "DSpark"),
+        ({"architectures": ["DSparkDraftModel"]}, "lacks tensors: markov_head"),
         ({"dflash_config": {"projector_type": "domino"}}, "Domino"),
-        ({"transformer_layer_config": {"hidden_size": 64}}, "speculators"),
         ({"dflash_config": {"use_swa": True}}, "vLLM"),
     ],
 )
@@ -63,7 +62,9 @@ def test_by_tensors(tiny, tmp_path, kind):
 
 
 def test_by_kind_or_version(tiny, tmp_path):
-    assert_refused(tiny.llama, tiny.qwen3, "neither a DFlash drafter nor an MTP head")
+    encoder = shutil.copytree(tiny.qwen3, tmp_path / "encoder")
+    (encoder / "1_Pooling").mkdir()
+    assert_refused(tiny.llama, encoder, "it is a qwen3, neither a smaller model, a DFlash drafter")
     later = shutil.copytree(tiny.mtp(tiny.llama), tmp_path / "later")
     (later / "config.json").write_text(json.dumps(made.read_config(later) | {"format_version": 2}))
     assert_refused(tiny.llama, later, "format_version is 2")
