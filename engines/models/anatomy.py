@@ -91,7 +91,7 @@ def first_array(value: Any) -> mx.array | None:
     return next((one for one in values if isinstance(one, mx.array)), None)
 
 
-def _children(module: Module) -> list[Module]:
+def children(module: Module) -> list[Module]:
     named: dict[str, Module] = dict(tree_flatten(module.children(), is_leaf=nn.Module.is_module))
     return list(named.values())
 
@@ -123,7 +123,7 @@ def _mixer(
     module: Module, own: list[_Call], by_module: dict[int, list[_Call]], caches: list[int]
 ) -> MixerParts:
     mixer = MixerParts(module, caches, len(own))
-    for child in filter(_is_linear, _children(module)):
+    for child in filter(_is_linear, children(module)):
         if len(own) == len(calls := by_module.get(id(child), [])) == 1:
             if calls[0].arguments[0] is first_array(own[0].arguments):
                 mixer.inputs.append(child)
@@ -144,7 +144,7 @@ def _looks_up(call: _Call) -> bool:
 def _gives_logits(call: _Call, vocab_size: int) -> bool:
     """A module that holds weights and no other module, and widens one row to the vocabulary."""
     x, y = first_array(call.arguments), call.result
-    if x is None or not isinstance(y, mx.array) or _children(call.module) or len(call.arguments) > 1:
+    if x is None or not isinstance(y, mx.array) or children(call.module) or len(call.arguments) > 1:
         return False
     is_matrix = call.method == "as_linear" or _is_linear(call.module) or x.size != y.size
     return is_matrix and y.shape[-2:] == (1, vocab_size) and x.size == x.shape[-1] > 1
@@ -179,11 +179,11 @@ def dissect(source: Source) -> Anatomy:
 
     layers, mixers, widths = [], [], set()
     for layer in layers_of(source.language):
-        children, own = _children(layer), by_module.get(id(layer), [])
-        inner = {id(child) for child in children}
+        inside, own = children(layer), by_module.get(id(layer), [])
+        inner = {id(child) for child in inside}
         parts = [call.module for call in calls if id(call.module) in inner]
         layers.append(LayerParts(layer, parts, handed(layer), len(own)))
-        mixing = [child for child in children if handed(child)]
+        mixing = [child for child in inside if handed(child)]
         if {index for child in mixing for index in handed(child)} != set(handed(layer)):
             mixing = [layer]
         mixers += [_mixer(one, by_module[id(one)], by_module, handed(one)) for one in mixing]

@@ -110,7 +110,8 @@ def eval(
     Any other flag, such as --deterministic or --draft-model, goes to `paceline serve`.
     """
     if against:
-        return _compare(context, model, against, data or [], limit, output)
+        _compare(context, model, against, data or [], limit, output)
+        return
     if not benchmark or not output:
         raise ConfigError("give --benchmark and --output, or --against to compare checkpoints")
     from paceline.client.accuracy import matrix, tables

@@ -112,9 +112,7 @@ class Text:
         except EvalError as error:
             raise QuantizingError(str(error)) from None
         if skipped:
-            self._say(
-                f"Skipped {len(skipped)} in {path} that have images or are too long; the first is {skipped[0]}."
-            )
+            self._say(f"Skipped {len(skipped)} in {path} with images or too many tokens, first {skipped[0]}.")
 
     def read(self, files: Sequence[Path]) -> list[Tokens]:
         """The files take turns."""
@@ -157,7 +155,7 @@ class Text:
         return itertools.chain(_in_turn(*[ours] * 4, itertools.islice(pythons, 8)), pythons)
 
     def split(self, files: Sequence[Path]) -> tuple[list[Tokens], list[Tokens]]:
-        """To calibrate on, and to hold out. The user's text takes turns with ours, which keeps the model general."""
+        """To calibrate on, and to hold out. Our text takes turns with theirs, to keep the model general."""
         theirs = self.read(files)
         count = min(HELD_OUT_SEQUENCES, len(theirs) // 4)
         if theirs and not count:

@@ -113,7 +113,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(run, uneven, tmp_path, monkeypa
         patch.setattr(Display, "advance", stop_midway)
         assert "The same command resumes" in run(*words, tmp_path / "parts", status=130)
     assert "differs in --bits" in run(*words, tmp_path / "parts", "--bits", 5, status=2)
-    kept, spoilt = sorted((tmp_path / "parts/unfinished").glob("layer*"))
+    _, spoilt = sorted((tmp_path / "parts/unfinished").glob("layer*"))
     spoilt.write_bytes(spoilt.read_bytes()[:-100])
     assert "Resuming" in run(*words, tmp_path / "parts")
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "parts")}) == 1

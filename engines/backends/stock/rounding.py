@@ -58,7 +58,7 @@ def quantize(weight: mx.array, group: int, bits: int) -> list[mx.array]:
         scale, bias = _search(x, top, weight.dtype)
         codes = pack(_codes(x, scale, bias, top), bits)
         parts.append((codes, scale.astype(weight.dtype), bias.astype(weight.dtype)))
-    return [mx.concatenate(part).reshape(*weight.shape[:-1], -1) for part in zip(*parts, strict=True)]
+    return [mx.concatenate(list(part)).reshape(*weight.shape[:-1], -1) for part in zip(*parts, strict=True)]
 
 
 def compensate(

@@ -1,7 +1,7 @@
 """Rounding in which later weights make up for the errors of earlier ones (GPTQ, in its LDL form).
 
-With moments H = A' D A, where A is unit upper triangular, the loss of an error e is the sum of D * (A e)^2. So
-the weights are rounded from the last to the first, each moved by its row of A times the errors so far.
+With moments H = A' D A, where A is unit upper triangular, the loss of an error e is the sum of D * (A e)^2.
+So the weights are rounded from the last to the first, each moved by its row of A times the errors so far.
 """
 
 from collections.abc import Collection, Sequence
@@ -35,11 +35,11 @@ def _order(diagonal: Floats, groups: Collection[int]) -> np.ndarray[Any, np.dtyp
 
 
 def factorise(moments: Floats, scales: Floats, added: Floats, groups: Collection[int]) -> Factor:
-    """Overwrites the moments. They are taken as of the inputs over `scales`, after `added` joins the diagonal."""
+    """Overwrites the moments. `added` joins their diagonal, and the inputs are divided by `scales`."""
     width = len(moments)
     moments[np.diag_indices(width)] += added
     sizes = np.sqrt(moments.diagonal())
-    order = _order(sizes / scales, groups)
+    order = _order((sizes / scales).astype(np.float32), groups)
     for at in range(0, width, _BLOCK):  # to correlations, which float32 can factorise whatever the sizes
         own = slice(at, at + _BLOCK)
         moments[own] = (moments[own] / sizes / sizes[own, None]).take(order, axis=1)
@@ -94,8 +94,8 @@ class Rounder:
                 wanted[i] += (inverse @ factor.carry[own, end:]) @ errors[i, end:]
             importance = np.stack([factor.importance[own] for factor in factors])
             last_first = wanted[:, ::-1], within[:, ::-1, ::-1], importance[:, ::-1]
-            given = (mx.array(np.ascontiguousarray(one)) for one in last_first)
-            mx.eval(made := self._backend.compensate(*given, cuts, bits))
+            x, feedback, costs = (mx.array(np.ascontiguousarray(one)) for one in last_first)
+            mx.eval(made := self._backend.compensate(x, feedback, costs, cuts, bits))
             chosen, scale, bias, loss = map(np.asarray, made)
             chosen = chosen[:, ::-1]
             errors[:, own] = weights[:, own] - (chosen * scale[:, None] + bias[:, None])

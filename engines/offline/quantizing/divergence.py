@@ -1,4 +1,4 @@
-"""How far a checkpoint's predictions are from a reference's, on the same text. Each runs a layer at a time."""
+"""How far a checkpoint's predictions are from a reference's. Each model runs a layer at a time."""
 
 import gc
 import tempfile
@@ -9,12 +9,12 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten
 
 from paceline.config.checkpoint import read_checkpoint
 from paceline.config.settings import Settings
 from paceline.engines.backends.choice import choose_backend
 from paceline.engines.backends.protocol import Backend, Module
+from paceline.engines.models.anatomy import children
 from paceline.engines.models.base import LoadError, tensors
 from paceline.engines.models.loading import quantize_source, read_weights
 from paceline.engines.models.source import LIBRARY_ERRORS, Source, open_source
@@ -33,7 +33,7 @@ def _without_layers(module: Module, layers: set[int]) -> Iterator[Module]:
     if not any(id(inner) in layers for inner in module.modules()):
         yield module
     elif id(module) not in layers:
-        for _, child in tree_flatten(module.children(), is_leaf=module.is_module):
+        for child in children(module):
             yield from _without_layers(child, layers)
 
 
@@ -86,7 +86,7 @@ class Reference:
         return np.concatenate(found, axis=1).astype(np.float32)
 
     def compare(self, name: str, source: Source, size: int, weights: int, advance: Advance) -> Quality:
-        # Nothing is ever drawn after one token, where a model's prediction is far more fragile than elsewhere.
+        # Nothing is ever drawn after one token, and that prediction is far more fragile than the rest.
         firsts = np.cumsum([0, *map(len, self._sequences)])[:-1]
         divergences, agreed, gains = np.delete(self.by_token(source, advance), firsts, axis=1)
         if not np.isfinite(divergences).all():

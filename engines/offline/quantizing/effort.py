@@ -53,7 +53,5 @@ def choose_effort(job: Job, shapes: Sequence[Sequence[int]], say: Callable[[str]
     minutes = {level: _work(_at(level), shapes, held_out) / rate for level in _LEVELS}
     level = max((level for level in _LEVELS if minutes[level] <= job.minutes), default=_LEVELS[0])
     if minutes[level] > job.minutes:
-        say(
-            f"Note: the quickest run may take {math.ceil(minutes[level])} minutes, more than --minutes allows."
-        )
+        say(f"Note: the quickest run takes about {minutes[level]:.1f} minutes, more than --minutes.")
     return _at(level)

@@ -1,4 +1,4 @@
-"""The long pass: the text goes through each layer in turn, whose matrices are then saved in a few forms each."""
+"""The long pass: the text goes through each layer in turn, whose matrices are saved in a few forms."""
 
 from collections.abc import Callable, Iterator, Sequence
 

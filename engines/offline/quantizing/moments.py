@@ -1,4 +1,4 @@
-"""The second moments of a matrix's inputs. With them, an error in its weights gives the error in its output."""
+"""The second moments of a matrix's inputs. They turn an error in its weights into one in its output."""
 
 from collections.abc import Sequence
 from typing import Any

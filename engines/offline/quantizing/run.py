@@ -90,7 +90,7 @@ class _Run:
         for reason in probe.failures:
             self._watcher.say(f"Note: some layers give no gradients, so they take the mean width ({reason}).")
         options = {path: own for path, own in options.items() if 0 < own[0].loss < math.inf}
-        # What the text never reaches, or gives no gradient, takes the mean width if that leaves the rest enough.
+        # What has no gradient takes the mean width, if that leaves the rest enough.
         unknown = {path: own for path, own in self._sizes.items() if path not in options}
         for most in (math.ceil(job.bits - 0.5), math.floor(job.bits - 0.5), 0):
             for path, own in unknown.items():

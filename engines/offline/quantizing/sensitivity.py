@@ -1,14 +1,14 @@
 """How much an error in each matrix changes the model's predictions.
 
-For a token drawn from the model's own prediction, the squared gradient of its log-probability is the curvature of
-the KL divergence. One pass forward and one back, a layer at a time, give it for every matrix.
+For a token drawn from the model's own prediction, the squared gradient of its log-probability is the
+curvature of the KL divergence. One pass forward and one back, a layer at a time, give it for every matrix.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import mlx.core as mx
 import numpy as np
@@ -37,15 +37,16 @@ class Sensitivity:
     outputs: Floats  # [rows]: of the gradient by each output
     inputs: Floats  # [columns]: of each input
     looked_up: Floats  # [columns]: of the gradient by a row that was looked up
-    # [some, columns]: inputs times the size of their gradients. A few tokens, such as one that all others attend
-    # to, can outweigh the rest. Their inputs are unlike the rest's, so most of their weight is here and not above.
+    # [some, columns]: inputs times the size of their gradients. A few tokens, such as one that all others
+    # attend to, can outweigh the rest. Their inputs are unusual, so most of their weight is here, not above.
     heavy: Floats
     uses: float = 0.0  # the rows that were multiplied
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Sensitivity":
         rows, columns = matrix.shape[-2:]
-        return cls(*(np.zeros(shape, np.float32) for shape in (rows, columns, columns, (0, columns))))
+        zeros = partial(np.zeros, dtype=np.float32)
+        return cls(zeros(rows), zeros(columns), zeros(columns), zeros((0, columns)))
 
     def add(self, use: Use, change: mx.array) -> None:
         """`change` is the gradient by its result."""
@@ -99,7 +100,7 @@ class Probe:
     def __init__(
         self, walk: Walk, matrices: Matrices, step: Callable[[], None], note: Callable[[list[Matrix]], None]
     ) -> None:
-        """`step` is called for each layer, each way. `note` gets finished matrices while they are in memory."""
+        """`step` is called for each layer, each way. `note` gets finished matrices, still in memory."""
         self._walk, self._matrices, self._step, self._note = walk, matrices, step, note
         self._seen: list[tuple[Use, mx.array]] = []  # each with the gradient by its result
         self._zero = mx.array(0.0)  # what a look-up is differentiated by
@@ -123,10 +124,10 @@ class Probe:
             rows = result_of(use, self._walk.backend)
             tap = mx.custom_function(lambda x: x * 1)
             tap.vjp(back)
-            return mx.array(tap(rows + self._zero.astype(rows.dtype)))
+            return cast(mx.array, tap(rows + self._zero.astype(rows.dtype)))
         product = mx.custom_function(lambda x: matrix.product(x, use.experts))
         product.vjp(back)
-        return matrix.with_bias(product(use.x), use.experts)
+        return matrix.with_bias(cast(mx.array, product(use.x)), use.experts)
 
     def _gradients(
         self, function: Callable[..., list[mx.array]], inputs: list[mx.array], changes: list[mx.array]

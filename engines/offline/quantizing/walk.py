@@ -1,7 +1,7 @@
 """Runs a library's own forward on many sequences, with one layer's weights in memory at a time.
 
-Each sequence's forward is a greenlet that stops where it calls a layer. So whatever a family passes from layer to
-layer, or computes between them, is as the library has it.
+Each sequence's forward is a greenlet that stops where it calls a layer. So whatever a family passes from
+layer to layer, or computes between them, is as the library has it.
 """
 
 import gc
@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 from mlx import nn
 from mlx.utils import tree_map
 
