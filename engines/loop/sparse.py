@@ -82,7 +82,7 @@ class Choosing:
         if engine.scorer is None:
             if sparse.required and not {Feature.SPARSE_PREFILL, DRAFT_MODEL.name} & engine.spec.disabled:
                 raise RequestError(
-                    "sparse_prefill needs a smaller model as a draft_model, and this model has none."
+                    "sparse_prefill needs a smaller model as a draft_model, and none that can score is loaded."
                 )
             return request
         cache = engine.cache if request.reuse else None
