@@ -115,13 +115,13 @@ class Footprint:
 
 def footprint(model: Checkpoint, drafters: Sequence[Checkpoint], options: ModelOptions) -> Footprint:
     """`drafters` are those that were named. The model's own are counted unless they are disabled."""
-    state, target, hidden = state_size(model, options), _widths(model), model.hidden_size
-    named = [(drafter.drafter, _widths(drafter)) for drafter in drafters if drafter.drafter]
+    state, hidden, value = state_size(model, options), model.hidden_size, _value_bytes(model, options)
+    step = _STEP_BYTES // value * _on_kernels(options)
+    target = _widths(model, step)
+    named = [(drafter.drafter, _widths(drafter, step)) for drafter in drafters if drafter.drafter]
     taken = {*options.disable, *(kind.name for kind, _ in named)}
     inside = [(kind, Widths(0, 0, 0)) for kind in model.drafters_inside if kind.name not in taken]
-    drafted = sum(kind.token_values(own, target) for kind, own in named + inside) * _value_bytes(
-        model, options
-    )
+    drafted = sum(kind.token_values(own, target) for kind, own in named + inside) * value
 
     small = [drafter for drafter in drafters if drafter.as_drafter is DRAFT_MODEL]
     state = sum((state_size(one, options) for one in small), state)
@@ -200,8 +200,9 @@ def state_size(model: Checkpoint, options: ModelOptions) -> StateSize:
     )
 
 
-def _widths(checkpoint: Checkpoint) -> Widths:
-    widths = [layer.key_values for layer in read_layers(checkpoint)]
+def _widths(checkpoint: Checkpoint, head_values: int) -> Widths:
+    """With room for so many more values beside each head."""
+    widths = [layer.key_values + head_values * layer.heads for layer in read_layers(checkpoint)]
     return Widths(checkpoint.hidden_size, len(widths), max(widths, default=0))
 
 

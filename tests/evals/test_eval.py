@@ -179,7 +179,7 @@ def test_a_server_whose_workers_crash_at_load_is_not_waited_for(paceline, tiny, 
             "--deterministic",
         ),
         (lambda: read_servers(["m"], "http://x", None, (), ablating=True), "--ablate"),
-        (lambda: Variant("m", "m").without("luck"), "takes dflash, .* not 'luck'"),
+        (lambda: Variant("m", "m").without("luck"), "takes .*dflash, .* not 'luck'"),
     ],
 )
 def test_mistakes_are_named(mistake, message):

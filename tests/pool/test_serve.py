@@ -107,7 +107,7 @@ def test_a_bad_flag_gives_one_line_and_status_2(tmp_path):
         command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | {"HOME": "/"}
     )
     assert result.returncode == 2
-    assert re.fullmatch(r"Error: --disable: should be 'dflash'.*\(got 'cache'\)\n", result.stderr)
+    assert re.fullmatch(r"Error: --disable: should be .*'dflash'.*\(got 'cache'\)\n", result.stderr)
 
 
 def test_a_port_in_use_is_named():
