@@ -6,7 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from paceline.config.checkpoint import CheckpointError, read_checkpoint
-from paceline.config.settings import ConfigError
+from paceline.config.drafters import DRAFT_MODEL, kind_names
+from paceline.config.features import Feature
+from paceline.config.settings import ConfigError, ModelOptions
 from paceline.config.values import format_bytes
 from paceline.server.pool import hub
 from paceline.server.pool.entry import Entry
@@ -20,45 +22,58 @@ _KEPT_CONTEXT = 8192  # tokens; to make room for a drafter, a default context is
 
 def with_drafter(
     plain: Entry,
-    paired: Callable[[str, Path], Entry],
+    paired: Callable[[dict[str, Path]], Entry],
     finder: Finder,
     budget: int,
     fetch: Callable[[str], Path] | None,
 ) -> Entry:
-    """`paired` makes the entry with one more drafter. Without `fetch`, nothing is downloaded."""
-    model, options, plan = plain.checkpoint, plain.options, plain.plan
+    """`paired` makes the entry with these drafters besides. Without `fetch`, nothing is downloaded."""
+    model, options = plain.checkpoint, plain.options
     if model.task != "chat":
         return plain
+    context = min(plain.plan.context, options.max_context or _KEPT_CONTEXT)
+    entry, added, chosen, notes = plain, dict[str, Path](), list[str](), list[str]()
+
+    def add(wanted: ModelOptions, purpose: str = "") -> bool:
+        nonlocal entry
+        room = budget - entry.plan.footprint.fixed - entry.plan.footprint.state.request(context)
+        for location, why, drafter in finder.candidates(plain.id, model, wanted):
+            try:
+                if drafter is None:
+                    if fetch is None:
+                        raise ConfigError(f"it is not downloaded yet, which `paceline pull {location}` does")
+                    if (size := hub.download_bytes(location)) > room:
+                        raise ConfigError(f"its {format_bytes(size)} do not fit in memory_bytes")
+                    drafter = read_checkpoint(origin_of(fetch(location)).path, "none")
+                    if not goes_with(drafter, model, wanted):
+                        raise ConfigError("it was made for another model, or its kind is disabled")
+                if drafter.as_drafter and drafter.as_drafter.name in entry.drafter_kinds:
+                    continue
+                both = paired(added | {location: drafter.path})
+                if both.plan.least > budget or both.plan.context < context:
+                    raise ConfigError("it does not fit in memory_bytes")
+            except (ConfigError, CheckpointError) as error:
+                notes.append(f"draft_model=auto passed over {location}: {error}")
+            else:
+                entry, added[location] = both, drafter.path
+                chosen.append(f"{purpose}{location}, {why}")
+                return True
+        return False
+
+    scores = options.sparse_prefill and Feature.SPARSE_PREFILL not in options.disable
     if options.draft_tokens == 0:
-        return replace(plain, notes=(*plain.notes, "draft_model=auto has no effect: draft_tokens is 0"))
-    if head := own_head(model, options):
-        return _chosen(plain, head)
-    context = min(plan.context, options.max_context or _KEPT_CONTEXT)
-    room, passed = budget - plan.footprint.fixed - plan.footprint.state.request(context), []
-    for location, why, drafter in finder.candidates(plain.id, model, options):
-        try:
-            if drafter is None:
-                if fetch is None:
-                    raise ConfigError(f"it is not downloaded yet, which `paceline pull {location}` does")
-                if (size := hub.download_bytes(location)) > room:
-                    raise ConfigError(f"its {format_bytes(size)} do not fit in memory_bytes")
-                drafter = read_checkpoint(origin_of(fetch(location)).path, "none")
-                if not goes_with(drafter, model, options):
-                    raise ConfigError("it was made for another model, or its kind is disabled")
-            if drafter.as_drafter and drafter.as_drafter.name in plain.drafter_kinds:
-                continue
-            entry = paired(location, drafter.path)
-            if entry.plan.least > budget or entry.plan.context < context:
-                raise ConfigError("it does not fit in memory_bytes")
-        except (ConfigError, CheckpointError) as error:
-            passed.append(f"draft_model=auto passed over {location}: {error}")
-        else:
-            return _chosen(replace(entry, notes=(*entry.notes, *passed)), f"{location}, {why}")
-    further = "further " * bool(plain.drafter_kinds)
-    nothing = f"draft_model=auto found no {further}drafter; name a smaller relative, or run `paceline train`"
-    return replace(plain, notes=(*plain.notes, *passed, nothing))
-
-
-def _chosen(entry: Entry, what: str) -> Entry:
-    log.info("%s", pairing := f"for {entry.id}, draft_model=auto chose {what}")
-    return replace(entry, pairing=pairing)
+        notes += [] if scores else ["draft_model=auto has no effect: draft_tokens is 0"]
+    elif head := own_head(model, options):
+        chosen.append(head)
+    elif not add(options):
+        further = "further " * bool(plain.drafter_kinds)
+        notes.append(
+            f"draft_model=auto found no {further}drafter; name a smaller relative, or run `paceline train`"
+        )
+    if scores and DRAFT_MODEL.name not in entry.drafter_kinds:
+        others = (*options.disable, *(name for name in kind_names() if name != DRAFT_MODEL.name))
+        if not add(options.model_copy(update={"disable": others}), "to score prompts, "):
+            notes.append("draft_model=auto found no smaller model for sparse_prefill")
+    if pairing := f"for {entry.id}, draft_model=auto chose {'; and '.join(chosen)}" * bool(chosen):
+        log.info("%s", pairing)
+    return replace(entry, notes=(*entry.notes, *dict.fromkeys(notes)), pairing=pairing)

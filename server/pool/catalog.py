@@ -334,9 +334,7 @@ class Catalog:
         unsaid = not drafters and "draft_model" not in section.given()
         if AUTO in options.draft_model or (unsaid and self._settings.draft_model == (AUTO,)):
             fetch = self._fetch if downloads else None
-            return with_drafter(
-                entry, lambda *one: make(drafters | dict([one])), self._finder, self._budget, fetch
-            )
+            return with_drafter(entry, lambda more: make(drafters | more), self._finder, self._budget, fetch)
         if self._unasked in drafters and entry.plan.least > self._budget:
             log.warning("The default model runs without its drafter: both do not fit in memory")
             plain = section.model_copy(update={"draft_model": ()})

@@ -70,6 +70,17 @@ def test_a_head_inside_the_model_comes_first(hub, home, tiny):
     assert chosen(model, disable=["mtp"]) == ["dflash"]
 
 
+def test_sparse_prefill_gets_a_smaller_model_beside_the_best_drafter(hub, home, tiny):
+    model = place(tiny.llama, home / "models/large")
+    place(tiny.dflash(tiny.llama), model / "dflash")
+    assert "no smaller model for sparse_prefill" in entry(model, sparse_prefill=True).notes[-1]
+    small(home / "models/little")
+    assert chosen(model) == chosen(model, sparse_prefill=True, disable=["sparse-prefill"]) == ["dflash"]
+    assert chosen(model, sparse_prefill=True) == ["dflash", "little"]
+    alone = entry(model, sparse_prefill=True, draft_tokens=0)
+    assert (alone.drafter_kinds, alone.notes) == ({"draft-model"}, ()) and "to score" in alone.pairing
+
+
 def test_one_in_its_repository_is_downloaded(hub, tiny):
     hub.publish(files_of(tiny.llama) | files_of(tiny.dflash(tiny.llama), "dflash/"))
     assert "which is in its repository" in entry("owner/model").pairing
