@@ -260,3 +260,5 @@ def _drafting(options: Options, table: Table) -> None:
         table.carry(_label(pair), "draft_model", [f"{target}:{kind}" if same else pair.value])
     elif kind:  # it is looked for inside the model, and then beside it
         table.carry(_label(options["spec-type"]), "draft_kind", kind)
+    elif DRAFT_MODEL.spec_type in kinds:
+        table.left.setdefault(_label(options["spec-type"]), "spec-draft-model is not set")

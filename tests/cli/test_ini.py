@@ -108,6 +108,7 @@ def test_any_preset_becomes_valid_settings_and_no_unknown_key_goes_unreported(se
         ("[a]\nrepeat-penalty=1.1", {}, {"repetition_penalty": 1.1, "repeat_last_n": 64}, []),
         ("[a]\nrepeat-last-n=8\nrepeat-penalty=2", {}, {"repetition_penalty": 2, "repeat_last_n": 8}, []),
         ("[a]\nspec-type=draft-simple\nmd=/small.gguf", {}, {"draft_model": ["/small.gguf"]}, []),
+        ("[a]\nspec-type=draft-simple", {}, {}, ["spec-type (line 2)"]),
         ("[a]\nspec-type=draft-medusa\nmd=/m.gguf", {}, {"draft_model": ["/m.gguf"]}, ["spec-type (line 2)"]),
     ],
 )
