@@ -13,7 +13,7 @@ from paceline.config.settings import ModelOptions
 from paceline.engines.governor import Governor, RequestStats
 from paceline.engines.governor.learnt import Learnt
 from paceline.engines.messages import Sampling
-from tests.engines.harness import Rig, prompt, request
+from tests.engines.harness import Rig, around_image, picture, prompt, request
 from tests.engines.test_equality import VARIANTS
 from tests.support import architectures
 from tests.support import checkpoints as made
@@ -88,6 +88,12 @@ def test_no_answer_changes_in_a_batch_or_on_a_resume(steady, tmp_path):
         assert (answer.tokens, answer.logprobs) == (right.tokens, right.logprobs)
         assert rig.run(replace(one, generated=right.tokens[:7])).tokens == right.tokens[7:]
     assert all(answer.accepted(KIND) for answer in answers[:4])
+
+
+def test_it_drafts_for_a_request_with_an_image(steady):
+    one = request(around_image(prompt(9), prompt(9, 1)), 12, images=[picture()])
+    answer = Rig(steady.hybrid, steady.llama, draft_tokens=2, off=["lookup"]).run(one)
+    assert answer.drafted(KIND) and answer.tokens == Rig(steady.hybrid, draft_tokens=0).run(one).tokens
 
 
 @pytest.mark.parametrize("longer", ["target", "drafter"])

@@ -66,6 +66,39 @@ def test_dspark(float32, tmp_path, anchor):
         np.testing.assert_allclose(proposal.confidence, confidence, atol=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["gated", "rnn"])
+def test_dsparks_other_corrections_follow_speculators_formulas(float32, tmp_path, kind):
+    """mlx-vlm lacks these, so they are worked out here on the hidden states of its block."""
+    folder, plain = heads.write_block(tmp_path / kind, kind), heads.write_block(tmp_path / "plain", "vanilla")
+    weights = heads.weights_of(folder)
+    config = made.read_config(plain) | {"aux_hidden_state_layer_ids": [0, 1, 3]}
+    model, seen = dspark.Model(dspark.ModelConfig.from_dict(config)), []
+    model.load_weights(
+        list(model.sanitize({name: weights[name] for name in heads.weights_of(plain)}).items())
+    )
+    model.bind(load_model(float32.llama))
+    logits = model._logits
+    model._logits = lambda x: seen.append(x) or logits(x)
+    model.draft_block(TOKENS[-1], FEATURES[None], model.make_cache(), 5, heads.Greedy())
+
+    def layer(name, *parts):
+        stem = f"markov_head.{name}"
+        return weights[f"{stem}.weight"] @ mx.concatenate(parts) + weights.get(f"{stem}.bias", 0)
+
+    rig = Rig(float32.llama, folder, off=STOCK)
+    (steps,), _ = rig.engine.drafters[0].steps(heads.asking(rig, TOKENS, FEATURES), 4)
+    token, state = TOKENS[-1], mx.zeros(32)
+    for hidden, (ours, picked) in zip(seen[0][0], steps, strict=True):
+        row = weights["markov_head.markov_w1.weight"][token]
+        if kind == "gated":
+            row = row * mx.sigmoid(layer("gate_proj", hidden, row))
+        else:
+            gate, new, out = mx.split(layer("joint_proj", state, row, hidden), 3)
+            state, row = mx.sigmoid(gate) * state + (1 - mx.sigmoid(gate)) * mx.tanh(new), mx.tanh(out)
+        expected, token = weights["lm_head.weight"] @ hidden + layer("markov_w2", row), picked.item()
+        np.testing.assert_allclose(np.array(ours)[0, heads.KEPT], expected, atol=2e-3)
+
+
 def test_dflash_in_speculators_layout_is_dspark_without_its_correction(float32, tmp_path):
     spark = heads.write_block(
         tmp_path / "dspark", "vanilla", sample_from_anchor=False, sliding_window_non_causal=True
@@ -103,7 +136,7 @@ def test_gemmas_assistant(tmp_path, clusters):
             "sliding_attention": window,
             "full_attention": [x[:, :, :20] for x in (caches[3].keys, caches[3].values)],
         },
-        20,
+        20,  # the last token's position, as in transformers; mlx-vlm's own loop passes one less
     )
     theirs.draft_block(TOKENS[-1], hidden[:, -1:], None, 4, sample)
 
