@@ -137,13 +137,27 @@ class PrefixCache:
         return ((length, name) for length, name in reversed(names.items()) if name in known)
 
     def probe(self, keys: Keys) -> int:
-        """About how many tokens `restore` would give."""
+        """About how many tokens match."""
         start, digests = 0, _Digests(keys, TARGET)
         while start < len(keys) and (entry := self.memory.get(digests.of(start + 1))):
             if not (size := _common(entry.keys, keys[start:])):
                 break
             start += size
+        # A block begins at each multiple of its size, so the files' names tell enough.
+        while self.disk and (edge := -(-start // _BLOCK) * _BLOCK) < len(keys):
+            if digests.of(edge + 1) not in self.disk.names:
+                break
+            start = edge + 1
         return start
+
+    def probe_resumable(self, keys: Keys) -> int:
+        """About how many tokens `restore` would give. Opaque layers make that fewer than match."""
+        matching = self.probe(keys)
+        if not self._size.fixed:
+            return matching
+        ends = [len(one.keys) for one in self.memory.spares if _common(one.keys, keys) == len(one.keys)]
+        snapshot = next((length for length, _ in self._snapshots(keys, disk=True)), 0)
+        return max([min(snapshot, matching), *ends])
 
     def restore(self, keys: Keys) -> tuple[SequenceState, int]:
         """The state of the longest prefix that leaves a token to compute; and how many tokens match."""

@@ -41,7 +41,7 @@ _WIRED_SLACK = (
 Say = Callable[[str], None]
 
 
-def _policy(spec: EngineSpec, drafters: list[Drafter], warn: Say) -> Policy:
+def _policy(spec: EngineSpec, drafters: list[Drafter], scorer: Drafter | None, warn: Say) -> Policy:
     """At a fixed width nothing could choose between drafters, so all but the first are removed."""
     if spec.draft_tokens is None and not spec.deterministic:
         depths = {drafter.kind: drafter.depth for drafter in drafters}
@@ -50,8 +50,11 @@ def _policy(spec: EngineSpec, drafters: list[Drafter], warn: Say) -> Policy:
     if spec.draft_max_tokens is not None and width > spec.draft_max_tokens:
         warn(f"draft_tokens={width} is cut to draft_max_tokens={spec.draft_max_tokens}")
         width = spec.draft_max_tokens
+    if scorer and spec.sparse_prefill and len(drafters) > bool(width):
+        drafters.remove(scorer)  # it is there to score
     while len(drafters) > bool(width):
-        warn(f"the drafter {drafters.pop().name} is not used at a fixed width of {width}")
+        but = ", except for sparse prefill" * (drafters[-1] is scorer)
+        warn(f"the drafter {drafters.pop().name} is not used at a fixed width of {width}{but}")
     if not drafters:
         return FixedWidth(width, None, 0, blind=True)
     if width > drafters[0].depth:
@@ -165,9 +168,7 @@ def load_engine(spec: EngineSpec, progress: Say, notify: Say) -> tuple[LoadedMod
     spec = narrowed(spec, tuning)
     drafters = load_drafters(spec, target, progress, warn)
     scorer = _scorer(spec, drafters, warn)
-    if scorer and spec.sparse_prefill and spec.draft_tokens == 0:
-        drafters.remove(scorer)  # it is there to score
-    policy = _policy(spec, drafters, warn)
+    policy = _policy(spec, drafters, scorer, warn)
     looks_up = Feature.LOOKUP not in spec.disabled and spec.draft_tokens != 0
     cache = _cache(spec, target, drafters, notify)
     engine = LoadedModel(

@@ -40,9 +40,8 @@ class Prompt:
         self.marks = list(request.marks)
         self.shift = 0  # a later token's position minus its index: an image takes fewer positions than tokens
         self.kept = request.sparse.kept if request.sparse and not images else None
-        self._places: npt.NDArray[np.int32] | None = (
-            None  # under sparse prefill, each token's in the whole prompt
-        )
+        self.skipped = 0
+        self._places: npt.NDArray[np.int32] | None = None  # of the kept tokens, in the whole prompt
         self._placed: list[_Placed] = []
         self._runs: list[range] = []  # of tokens that see each other both ways
         self._grid: npt.NDArray[np.int32] | None = None  # [3, len(tokens)]
@@ -59,15 +58,13 @@ class Prompt:
 
     def _thin(self, places: npt.NDArray[np.int32]) -> None:
         """From the first gap on, a key also holds its place, so no prompt that is read whole can match it."""
-        self._places, self.shift = places, len(self.tokens) - len(places)
+        self._places, self.skipped = places, len(self.tokens) - len(places)
+        # A forward that runs for each sequence may take a position for an index into its cache.
+        self.shift = self.skipped if self._target.packed else 0
         self.tokens, self.marks = self.keys[places].tolist(), np.searchsorted(places, self.marks).tolist()
         self.keys = self.keys[places] + (
             np.where(places > np.arange(len(places)), places, 0).astype(np.int64) << 32
         )
-
-    @property
-    def skipped(self) -> int:
-        return 0 if self._places is None else self.shift
 
     def reached(self, done: int) -> int:
         """How far into the whole prompt so many of its tokens go."""
@@ -167,6 +164,9 @@ class Prompt:
 
     def chunk_end(self, start: int, end: int) -> int:
         """Where a chunk must end instead: tokens that see each other are one feed, with nothing else."""
+        if self._places is not None and self._target.counts_positions:
+            gaps = np.flatnonzero(np.diff(self._places[start:end]) > 1)
+            return start + int(gaps[0]) + 1 if gaps.size else end
         if (run := self._run_in(start, end)) is None:
             return end
         return run.stop if start in run else run.start
@@ -175,7 +175,7 @@ class Prompt:
         """For the tokens that follow `state`. They may run past the prompt."""
         start, end = state.length, state.length + len(tokens)
         ids, vision = mx.array(tokens, mx.int32), self._target.vision
-        if self._places is not None and start < len(self.tokens):
+        if self._places is not None and self.shift and start < len(self.tokens):
             after = np.arange(len(self.tokens), end, dtype=np.int32) + self.shift
             places = np.concatenate([self._places[start:end], after])
             return Feed(state, ids, int(places[0]), wanted, positions=mx.array(places))

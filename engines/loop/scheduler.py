@@ -41,7 +41,7 @@ class Scheduler:
         self._sequences: list[Sequence] = []  # by priority, then by arrival
         self._running: list[Sequence] = []
         self._arrivals: list[Arrival] = []  # requests whose images have not all been laid out
-        self._choosing = Choosing(engine)
+        self._choosing = Choosing(engine, self._outbox.append)
         self._awaited: list[futures.Future[Any]] = []  # of the image decoder, in this step
         self._until_arranging = 0
         self._unread: Step | None = None  # a plain pass that is on the device

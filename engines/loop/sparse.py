@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 import msgspec
@@ -17,12 +17,13 @@ from paceline.config.features import Feature
 from paceline.engines.loop.errors import RequestError
 from paceline.engines.loop.importance import Scores, importance
 from paceline.engines.loop.model import LoadedModel
-from paceline.engines.messages import Request, Spans, Sparse
+from paceline.engines.messages import Event, Notice, Request, Spans, Sparse
 
 CHUNK = 32  # tokens that are kept or skipped together
 ENDING = 512  # tokens that are always read: without the question and the turn's markers, a model is lost
 _ALONE, _BESIDE_ANSWERS = 512, 64  # tokens that the small model reads in a step
 _REMEMBERED = 64  # choices, for a prompt that comes again
+_NEEDS = "sparse_prefill needs a smaller model as a draft_model, and none that can score is loaded"
 
 Chunks = npt.NDArray[np.bool_]
 
@@ -68,8 +69,8 @@ class _Waiting:
 
 
 class Choosing:
-    def __init__(self, engine: LoadedModel) -> None:
-        self._engine, self._beside_answers = engine, False
+    def __init__(self, engine: LoadedModel, emit: Callable[[Event], None]) -> None:
+        self._engine, self._emit, self._beside_answers = engine, emit, False
         self._ending = max(ENDING, engine.target.window)
         self._chosen: OrderedDict[bytes, Chunks] = OrderedDict()
         self.waiting: list[_Waiting] = []
@@ -80,13 +81,12 @@ class Choosing:
         if sparse is None or sparse.kept is not None:
             return request
         if engine.scorer is None:
-            if sparse.required and not {Feature.SPARSE_PREFILL, DRAFT_MODEL.name} & engine.spec.disabled:
-                raise RequestError(
-                    "sparse_prefill needs a smaller model as a draft_model, and none that can score is loaded."
-                )
+            self._cannot_score(sparse)
             return request
+        if not 0 <= min(request.prompt, default=-1) <= max(request.prompt) < engine.target.vocab_size:
+            return request  # to be refused
         cache = engine.cache if request.reuse else None
-        cached = cache.probe(np.array(request.prompt, np.int64)) if cache else 0
+        cached = cache.probe_resumable(np.array(request.prompt, np.int64)) if cache else 0
         free = _free(size, (*sparse.whole, (0, 1), (size - self._ending, size)))
         skippable = free[cached // CHUNK :].any() and sparse.keep < 1 and size < engine.spec.max_context
         if request.images or request.score_prompt or size - cached < sparse.threshold or not skippable:
@@ -99,6 +99,16 @@ class Choosing:
         # One that has begun stays first, since the small model holds its state.
         self.waiting.sort(key=lambda one: (one.work is None, -one.request.priority))
         return None
+
+    def _cannot_score(self, sparse: Sparse) -> None:
+        """A switch or a quarantine is no fault of the request, so that is read whole."""
+        spec = self._engine.spec
+        if Feature.SPARSE_PREFILL in spec.disabled:
+            return
+        if sparse.required and DRAFT_MODEL.name not in spec.disabled:
+            raise RequestError(f"{_NEEDS}.")
+        if not spec.sparse_prefill:  # or the load has said so
+            self._emit(Notice(f"{_NEEDS}, so prompts are read whole"))
 
     def cancel(self, name: str) -> None:
         self.waiting = [one for one in self.waiting if one.request.id != name]

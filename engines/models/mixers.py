@@ -62,6 +62,7 @@ class Mixer:
         self._masks = [name for name in self._names if name.endswith("mask")]
         self._given: list[mx.array] | None = None  # while it runs on one sequence: what its `inputs` give
         self.wrapped = False
+        self.takes_offset = False  # it has been handed a first position, from which it counts
         self._traced: Callable[..., Any] | None = None
         self.stacks = False  # its one cache is a list of arrays with a row for each sequence
         intercept(parts.module, self._run)
@@ -183,12 +184,11 @@ class Mixer:
         asked = arguments.get(masks[0]) if masks else None
 
         def own(value: Any) -> Any:
+            if value is rows.positions:
+                self.takes_offset = True
+                return span.position
             if isinstance(value, mx.array):
-                return (
-                    span.position
-                    if value is rows.positions
-                    else _cut(value, rows.positions.size, span.start, size)
-                )
+                return _cut(value, rows.positions.size, span.start, size)
             if not isinstance(value, Slot):
                 return value
             if isinstance(state := feed.state.layers[value.index], OpaqueState):

@@ -104,6 +104,11 @@ class Target:
         return sum(one.heads * (one.key_dim + one.value_dim) for one in full) / max(read, 1)
 
     @property
+    def counts_positions(self) -> bool:
+        """Whether it may count a feed's positions from the first, so that no feed can span a gap."""
+        return self.packed and any(one.takes_offset for one in self.mixers)
+
+    @property
     def places_images(self) -> bool:
         """The library's forward alone gives an image's rows no mask or positions of their own."""
         if self.packed or self.vision is None:

@@ -112,6 +112,8 @@ def describe(record: Record) -> str:
             "tokens_per_round": f"{record.completion_tokens / max(record.rounds, 1):.2f}",
             "engine": record.engine,
         }
+    if record.skipped_tokens:
+        fields["skipped"] = record.skipped_tokens
     if record.resumes:
         fields["resumes"] = record.resumes
     return "request " + " ".join(f"{key}={value}" for key, value in fields.items())

@@ -102,9 +102,9 @@ class Usage:
     reasoning_tokens: int
     skipped_tokens: int = 0  # of the prompt, by sparse prefill
 
-    def skipped(self, key: str = "skipped_tokens") -> dict[str, int]:
+    def skipped(self) -> dict[str, int]:
         """A field that no dialect has, so it is there only when it says something."""
-        return {key: self.skipped_tokens} if self.skipped_tokens else {}
+        return {"skipped_tokens": self.skipped_tokens} if self.skipped_tokens else {}
 
 
 @dataclass(frozen=True)

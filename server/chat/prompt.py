@@ -63,14 +63,16 @@ def chat_prompt(
 
     turn = model.format
     variables = _variables(request, options, thinks, turn)
-    given = messages
-    messages, text = render_chat(model, given, tools, variables, may_call=request.tool_choice != "none")
+    given, may_call = messages, request.tool_choice != "none"
+    messages, text = render_chat(model, given, tools, variables, may_call=may_call)
+
+    def render(others: list[Message], with_tools: bool) -> str:
+        return render_chat(model, others, tools if with_tools else [], variables, may_call=may_call)[1]
 
     positions, spans = _mark_positions(model, template, messages, text), []
     if options.sparse_prefill:
         spans = [(0, max(positions[0], 0))] if len(positions) > 1 else []  # all before the first question
-        bare = (lambda: render_chat(model, given, [], variables)[1]) if tools else None
-        spans += instruction_spans(text, given, bare)
+        spans += instruction_spans(text, given, render, has_tools=bool(tools))
     ending, think = _settle_thinking(model, template, text, thinks, constrained)
     text += ending
     answer_begun = bool(turn.answer_start) and text.rstrip().endswith(turn.answer_start.strip())

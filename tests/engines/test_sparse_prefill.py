@@ -13,6 +13,7 @@ from paceline.engines.messages import Prefilled, Sparse
 from tests.engines.harness import Rig, prompt, request
 from tests.engines.test_draft_model import tokens_read, variant
 from tests.engines.test_families import uncompiled as uncompiled
+from tests.support import architectures
 
 SPARSE = Sparse(keep=0.25, threshold=600, whole=((100, 130),))
 
@@ -126,3 +127,50 @@ def test_without_a_small_model_it_is_refused_aloud(tiny):
     assert "needs a smaller model" in rig.run(replace(one, sparse=replace(SPARSE, required=True))).end.message
     off = Rig(tiny.llama, tiny.qwen3, off=["sparse-prefill"])
     assert off.run(replace(one, sparse=replace(SPARSE, required=True))).started.skipped_tokens == 0
+
+
+def test_a_profile_or_a_switch_that_leaves_nothing_to_score_is_named(tiny):
+    for off, required in (([], False), (["draft-model"], True)):
+        rig = Rig(tiny.llama, off=off)
+        assert rig.run(request(prompt(9), 1, sparse=replace(SPARSE, required=required))).tokens
+        assert "prompts are read whole" in rig.notices[0]
+
+
+def test_at_a_fixed_width_it_scores_and_another_drafter_drafts(tiny):
+    rig = Rig(tiny.llama, tiny.qwen3, tiny.dflash(tiny.llama), draft_tokens=2, sparse_prefill=True)
+    assert (rig.ready.engine, rig.ready.fallbacks) == ("dflash", ())
+    answer = rig.run(request(prompt(900), 4, sparse=SPARSE))
+    assert answer.started.skipped_tokens and answer.drafted("dflash")
+    refused = rig.submit(request([2**30] * 900, sparse=SPARSE))
+    assert "holds token" in refused.end.message
+
+
+@pytest.mark.parametrize("family", ["bailing_moe_linear", "minimax_m3"])
+def test_a_model_that_reads_positions_in_its_own_way_resumes_in_other_chunks(tmp_path, family):
+    rig = Rig(architectures.write(family, tmp_path))
+    one = request(prompt(120), 4, top_logprobs=0, sparse=replace(SPARSE, kept=((0, 9), (40, 50), (100, 120))))
+    first = rig.run(one)
+    rig.scheduler._chunks._most = 7
+    rest = rig.run(replace(one, generated=first.tokens[:3]))
+    last, again = (answer.rounds[-1].logprobs[-1].logprob for answer in (first, rest))
+    assert again == pytest.approx(last, abs=0.02)
+
+
+def test_what_the_disk_has_whole_is_not_thinned_after_a_restart(tiny, tmp_path):
+    whole, other = request(prompt(1300, 4), 1), request(prompt(1300, 5), 1, sparse=SPARSE)
+    runs = []
+    for asked in (whole, replace(whole, sparse=SPARSE)):
+        rig = Rig(tiny.llama, tiny.qwen3, off=["lookup"], draft_tokens=0, disk_cache_dir=str(tmp_path))
+        runs.append((rig.run(asked), rig.run(other)))
+        rig.engine.cache.disk.wait()
+    (_, thinned), (warm, again) = runs
+    assert (warm.cached, warm.started.skipped_tokens) == (1299, 0)
+    assert again.started.kept == thinned.started.kept
+    assert again.cached == 1299 - again.started.skipped_tokens < 1000
+    assert rig.run(replace(other, sparse=None)).cached == thinned.started.kept[0][1]
+
+
+def test_a_prefix_from_which_a_recurrence_cannot_resume_is_thinned(rig):
+    document = prompt(1300, 6)
+    rig.run(request([*document, *prompt(40, 7)], 1))
+    assert rig.run(request([*document, *prompt(40, 8)], 1, sparse=SPARSE)).started.skipped_tokens
