@@ -113,8 +113,9 @@ def _watch(source: Source, caches: list[Any]) -> tuple[mx.array, list[_Call]]:
             if any(method in vars(base) for base in kind.__mro__):
                 intercept(module, partial(record, module, method), method)
     try:
-        return source.forward(mx.array([PROBE_TOKENS[:1]]), caches)[0], calls
+        return source.forward(mx.array([PROBE_TOKENS[:1]]), caches)[0], list(calls)
     finally:
+        calls.clear()  # the hooks' classes last until a full collection, and a result holds its weights
         for module, kind in kinds.values():
             module.__class__ = kind
 
