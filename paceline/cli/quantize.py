@@ -21,8 +21,8 @@ def quantize(
         list[Path] | None,
         Option(
             metavar="FILE",
-            help="Text to calibrate on, or requests as JSON Lines, JSON or CSV. By default, the model's "
-            "recording if there is one. Built-in text is always added.",
+            help="Text to calibrate on, or JSON Lines, JSON, CSV or Parquet with requests or a `text` field. "
+            "By default, the model's recording if there is one. Built-in text is always added.",
         ),
     ] = None,
     minutes: Annotated[
@@ -49,16 +49,16 @@ def quantize(
         raise QuantizingError(
             f"{served.path} is a GGUF file. Quantise the safetensors model that it was made from"
         )
-    if not data and (recording := recording_path(settings.home, served.model_id)).exists():
-        display.say(f"Calibrating on the recording, {recording}.")
-        data = [recording]
-    calibration, held_out = Text(served, display.say).split(data or [])
+    text = Text(served, display.say)
+    theirs = text.read(data) if data else text.recorded(recording_path(settings.home, served.model_id))
+    calibration, held_out = text.split(theirs)
     job = Job(
         model=served.path,
         output=output,
         bits=bits,
         calibration=calibration,
         held_out=held_out,
+        text_given=bool(data),
         minutes=minutes,
         threads=settings.threads,
     )

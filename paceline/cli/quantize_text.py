@@ -11,8 +11,9 @@ from pydoc_data.topics import topics
 
 from paceline.cli.train_data import parse_request
 from paceline.client.errors import EvalError
-from paceline.client.files import Row, file_kind
-from paceline.client.prompt_rows import read_requests
+from paceline.client.files import Row, file_kind, read_items
+from paceline.client.prompt_rows import chat_body, read_requests
+from paceline.client.spreadsheets import Columns
 from paceline.config.text_files import read_text
 from paceline.engines.offline.quantizing.job import MOST_SEQUENCES, SEQUENCE_TOKENS, QuantizingError, Tokens
 from paceline.server.chat.model import text_model
@@ -25,6 +26,8 @@ _ROWS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".xlsx")  # a
 _LEAST_TOKENS = 16  # of a sequence
 _MOST_CHARACTERS = 16 * SEQUENCE_TOKENS * MOST_SEQUENCES  # of a file, that are tokenised
 _MOST_REQUESTS = 2000
+_MOST_TOKENS = 4 * SEQUENCE_TOKENS * MOST_SEQUENCES  # of a file's requests
+_TEXT = Columns(("text",), ("text",))
 _PASSAGE = 2000  # characters
 # Every Python has these. The last of each kind are held out.
 _SOURCES = (
@@ -51,6 +54,33 @@ def _shuffled(texts: Iterable[str]) -> list[str]:
 
 def _in_turn(*kinds: Iterable[Tokens]) -> Iterator[Tokens]:
     return (one for row in itertools.zip_longest(*kinds) for one in row if one is not None)
+
+
+def _is_document(row: object) -> bool:
+    """A row of a corpus has its running text under `text`, and no request."""
+    try:
+        chat_body(row)
+    except ValueError:
+        return isinstance(row, dict) and "text" in row
+    return False
+
+
+def _corpus(path: Path) -> str | None:
+    """None for a file that does not begin as one."""
+    texts, size = list[str](), 0
+    try:
+        for place, row in read_items(path, _TEXT):
+            if not texts and not _is_document(row):
+                break
+            if not isinstance(row, dict) or not isinstance(text := row.get("text") or "", str):
+                raise QuantizingError(f"{path}, {place}: it has no string under `text`")
+            texts.append(text.strip("\n"))
+            if (size := size + len(text)) > _MOST_CHARACTERS:
+                break
+    except EvalError as error:
+        if texts:
+            raise QuantizingError(str(error)) from None
+    return "\n\n".join(filter(None, texts)) if texts else None
 
 
 class Text:
@@ -90,7 +120,7 @@ class Text:
     def _requests(self, path: Path) -> Iterator[Tokens]:
         """A system message or tools that many of them share count once."""
         seen: set[int] = set()
-        skipped = []
+        skipped, count = [], 0
         try:
             for place, body in itertools.islice(read_requests(path), _MOST_REQUESTS):
                 try:
@@ -98,17 +128,13 @@ class Text:
                 except ValueError as error:
                     raise QuantizingError(f"{path}, {place}: {error}") from None
                 blocks = [tuple(tokens[at : at + 64]) for at in range(0, len(tokens), 64)]
-                keys = list(itertools.accumulate(blocks, lambda key, block: hash((key, block)), initial=0))[
-                    1:
-                ]
-                yield [
-                    token
-                    for key, block in zip(keys, blocks, strict=True)
-                    if key not in seen
-                    for token in block
-                ]
+                _, *keys = itertools.accumulate(blocks, lambda key, block: hash((key, block)), initial=0)
+                new = [block for key, block in zip(keys, blocks, strict=True) if key not in seen]
+                yield list(itertools.chain.from_iterable(new))
                 seen.update(keys)
                 skipped += [place] * (not tokens)
+                if (count := count + sum(map(len, new))) > _MOST_TOKENS:
+                    break
         except EvalError as error:
             raise QuantizingError(str(error)) from None
         if skipped:
@@ -118,13 +144,26 @@ class Text:
         """The files take turns."""
         kinds = []
         for path in dict.fromkeys(files):
-            if file_kind(path) in _ROWS:
+            text = _corpus(path) if file_kind(path) in _ROWS else read_text(path)
+            if text is None:
                 kinds.append(list(self._cut(self._requests(path))))
             else:
-                kinds.append(list(self._plain([read_text(path).strip()[:_MOST_CHARACTERS]])))
+                kinds.append(list(self._plain([text.strip()[:_MOST_CHARACTERS]])))
             if not kinds[-1]:
                 raise QuantizingError(f"{path} holds no text, or fewer than {_LEAST_TOKENS} tokens")
         return list(_in_turn(*kinds))
+
+    def recorded(self, recording: Path) -> list[Tokens]:
+        """Nobody asked for it, so one that is of no use stops nothing."""
+        if not recording.exists():
+            return []
+        try:
+            sequences = self.read([recording])
+        except QuantizingError as error:
+            self._say(f"Note: the recording is not used: {error}.")
+            return []
+        self._say(f"Calibrating on the recording, {recording}.")
+        return sequences
 
     def _pythons(self, held_out: bool) -> Iterator[Tokens]:
         """Its manual, and the source of its library."""
@@ -154,9 +193,8 @@ class Text:
         pythons = self._pythons(held_out=False)
         return itertools.chain(_in_turn(*[ours] * 4, itertools.islice(pythons, 8)), pythons)
 
-    def split(self, files: Sequence[Path]) -> tuple[list[Tokens], list[Tokens]]:
+    def split(self, theirs: list[Tokens]) -> tuple[list[Tokens], list[Tokens]]:
         """To calibrate on, and to hold out. Our text takes turns with theirs, to keep the model general."""
-        theirs = self.read(files)
         count = min(HELD_OUT_SEQUENCES, len(theirs) // 4)
         if theirs and not count:
             self._say("Note: the data is too short to hold any out, so the result is measured on other text.")

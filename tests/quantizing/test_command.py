@@ -6,13 +6,16 @@ import shutil
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx import nn
 from mlx_lm import utils as lm
+from mlx_lm.models.cache import make_prompt_cache
 
 from paceline.cli.train_report import Display
 from paceline.engines.backends.stock.block import widen_experts
+from paceline.server.chat.recording import recording_path
 from tests.cli.conftest import home, paceline  # noqa: F401
 from tests.engines.harness import Rig, request
-from tests.support import architectures
+from tests.support import architectures, heads
 from tests.support import checkpoints as made
 
 QUICK = ("--minutes", "0.0001")
@@ -42,16 +45,19 @@ def stored(folder):
     return {name: x for file in folder.glob("*.safetensors") for name, x in mx.load(str(file)).items()}
 
 
-def log_probabilities(folder, tokens):
+def log_probabilities(folder, tokens, bits=None):
     model, _ = lm.load_model(folder)
+    if bits:
+        nn.quantize(model, 32, bits)
     model.set_dtype(mx.float32)
     widen_experts(model)
-    logits = model(mx.array([tokens]))[0]
+    logits = model(mx.array([tokens]), cache=make_prompt_cache(model))[0]
     return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True), np.float64)
 
 
-def divergence(original, other, tokens):
-    theirs, ours = (log_probabilities(folder, tokens) for folder in (original, other))
+def divergence(original, other, tokens, bits=None):
+    """`bits` has the library round the other."""
+    theirs, ours = log_probabilities(original, tokens), log_probabilities(other, tokens, bits)
     return (np.exp(theirs) * (theirs - ours)).sum(axis=1)
 
 
@@ -127,7 +133,7 @@ def test_experts_a_recurrence_a_tower_and_a_head(run, tiny, tmp_path):
     head = {f"language_model.mtp.{name}": x for name, x in stored(tiny.mtp(folder)).items()}
     made.save(folder, config, weights | head)
     said = run("quantize", "--model", folder, "--bits", 11, "--output", tmp_path / "out", *QUICK)
-    assert "no gradients" not in said
+    assert "no gradients" not in said and "which leaves the others 7." in said
     now, forms = stored(tmp_path / "out"), made.read_config(tmp_path / "out")["quantization"]
     assert all(
         mx.array_equal(x, now[name])
@@ -147,8 +153,84 @@ def test_other_families(run, tmp_path, family):
     folder = shortened(folder, tmp_path / "short")
     said = run("quantize", "--model", folder, "--bits", 7.5, "--output", tmp_path / "out", *QUICK)
     assert "no gradients" not in said
-    # The median, since a random router is often near a tie.
-    assert np.median(divergence(folder, tmp_path / "out", list(range(30, 60)))) < 0.02
+    # The median, since a random router is often near a tie. The library's rounding takes 7 bits a weight.
+    ours = divergence(folder, tmp_path / "out", list(range(30, 60)))
+    assert np.median(ours) < np.median(divergence(folder, folder, list(range(30, 60)), bits=6))
+
+
+def test_layers_that_read_anothers_cache_are_measured_as_served(run, tmp_path):
+    from tokenizers import Tokenizer
+
+    folder = shortened(architectures.write("gemma3n", tmp_path / "gemma", mx.bfloat16), tmp_path / "short")
+    said = run("quantize", "--model", folder, "--output", "out", *QUICK)
+    assert "no gradients" not in said
+    # Only a forward without caches would read these.
+    unused = [f"layers.{number}.self_attn.v_proj.weight" for number in (4, 5)]
+    weights = {name: -x if name.endswith(tuple(unused)) else x for name, x in stored(folder).items()}
+    other = made.save(shortened(folder, tmp_path / "other"), made.read_config(folder), weights)
+    (tmp_path / "text.txt").write_text(TEXT)
+    words = ("--against", folder, "--data", "text.txt", "--limit", 1, "--output", tmp_path)
+    run("eval", "--model", other, "--model", "out", *words)
+    same, small = results(tmp_path / "divergence.json")
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids[:48]
+    assert same["kl"] == 0
+    assert small["kl"] == pytest.approx(divergence(folder, tmp_path / "out", tokens)[1:].mean(), rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("family", "norm"), [("deepseek_v32", "input_layernorm"), ("deepseek_v3", "post_attention_layernorm")]
+)
+def test_a_norm_with_a_hidden_reader_is_not_rescaled(run, tmp_path, family, norm):
+    """The indexer is idle on short prompts. The router is no layer, and large activations drown it."""
+    changes = {"index_topk": 1024, "num_hidden_layers": 2, "moe_intermediate_size": 1024}
+    folder = architectures.write(family, tmp_path / family, mx.bfloat16, **changes)
+    folder = shortened(folder, tmp_path / "short")
+    weights = stored(folder)
+    weights["model.embed_tokens.weight"] *= 1000
+    mx.eval(weights)
+    made.save(folder, made.read_config(folder), weights)
+    run("quantize", "--model", folder, "--output", "out", *QUICK)
+    name, forms = f"model.layers.1.{norm}.weight", made.read_config(tmp_path / "out")["quantization"]
+    assert mx.array_equal(stored(tmp_path / "out")[name], weights[name])
+    if family == "deepseek_v3":
+        assert forms["model.layers.1.self_attn.embed_q"]["bits"] == 8  # it is small, and has no gradient
+
+
+def test_a_head_that_the_library_refuses_is_kept_apart(run, tmp_path):
+    folder = shortened(heads.write_nextn(tmp_path, "deepseek_v3", mx.bfloat16), tmp_path / "short")
+    run("quantize", "--model", folder, "--bits", 11, "--output", "out", *QUICK)
+    lm.load_model(tmp_path / "out")
+    assert Rig(tmp_path / "out", draft_tokens=2).run(request()).drafted("mtp")
+
+
+def test_a_head_in_a_folder_and_an_untied_table_survive(run, uneven, tmp_path):
+    config = made.read_config(uneven) | {"mtp_file": "extra/mtp.safetensors"}
+    config.pop("tie_word_embeddings", None)
+    (uneven / "config.json").write_text(json.dumps(config))
+    (uneven / "extra").mkdir()
+    mx.save_safetensors(str(uneven / config["mtp_file"]), {"mtp.norm.weight": mx.ones(64)})
+    run("quantize", "--model", uneven, "--output", "out", *QUICK)
+    assert "lm_head" in lm.load_model(tmp_path / "out")[0] and stored(tmp_path / "out/extra")
+
+
+def test_a_recording_may_be_short_and_grow_while_a_run_is_stopped(run, uneven, tmp_path, monkeypatch):
+    (recording := recording_path(tmp_path, "uneven")).parent.mkdir()
+    recording.touch()
+    words = ("quantize", "--model", uneven, *QUICK, "--output", "out")
+    with monkeypatch.context() as patch:
+        patch.setattr(Display, "advance", lambda display, *_: setattr(display, "stopping", True))
+        assert "the recording is not used" in run(*words, status=130)
+    recording.write_text(json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}]}))
+    assert "Calibrating on the recording" in run(*words)
+
+
+def test_rows_of_a_corpus_are_running_text(run, tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("\n\n".join([TEXT.strip()] * 2))
+    rows = [{"text": text, "url": "x"} for text in (None, TEXT.strip(), "", TEXT.strip())]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "a.csv").write_text(f'id,Text\n1,"{TEXT}"\n2,"{TEXT}"\n')
+    words = ("eval", "--model", tiny.llama, "--against", tiny.llama, "--quantize", 4, "--data")
+    assert len({run(*words, name).partition("Against")[2] for name in ("a.txt", "a.jsonl", "a.csv")}) == 1
 
 
 def test_the_users_data_is_used_and_a_part_held_out(run, uneven, tmp_path):
@@ -165,6 +247,7 @@ def test_the_users_data_is_used_and_a_part_held_out(run, uneven, tmp_path):
 
 def test_mistakes_are_named_and_leave_nothing(run, tiny, tmp_path, smol):
     (tmp_path / "empty.txt").write_text("\n")
+    (tmp_path / "unfinished").mkdir()  # the user's own
     (tmp_path / "bad.jsonl").write_text('{"messages": 3}')
     for words, message in [
         (("--bits", 1.5), "--bits must be from 2."),
@@ -182,6 +265,7 @@ def test_mistakes_are_named_and_leave_nothing(run, tiny, tmp_path, smol):
         assert not (tmp_path / "out").exists()
     against = ("eval", "--model", tiny.llama, "--against")
     assert "another tokenizer" in run(*against, smol, status=2)
+    assert "may be another model" in run(*against, tiny.moe, "--limit", 1)
     assert "--benchmark does not apply" in run(*against, tiny.llama, "--benchmark", "mmlu", status=2)
     assert "--kv-bits does not apply" in run(*against, tiny.llama, "--kv-bits", 4, status=2)
     assert "give --benchmark" in run("eval", "--model", tiny.llama, status=2)

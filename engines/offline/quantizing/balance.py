@@ -23,11 +23,16 @@ class Link(NamedTuple):
     readers: list[Matrix]
 
 
-def _close(a: mx.array, b: mx.array) -> bool:
+def _close(a: mx.array, b: mx.array, axis: int | None = None) -> bool:
     if a.shape != b.shape:
         return False
     a, b = a.astype(mx.float32), b.astype(mx.float32)
-    return bool(mx.sum(mx.square(a - b)) <= 1e-4 * mx.sum(mx.square(b)))
+    return bool(mx.all(mx.sum(mx.square(a - b), axis) <= 1e-4 * mx.sum(mx.square(b), axis)))
+
+
+def _close_by_token(a: mx.array, b: mx.array) -> bool:
+    """One token's activations can be so large that a sum over all shows no change in the others."""
+    return _close(a, b, -1 if a.ndim else None)
 
 
 class _Trials:
@@ -35,6 +40,11 @@ class _Trials:
         self._call, self._matrices, self._backend = call, matrices, backend
         self._usual: list[tuple[Use, mx.array]] = []
         self._result = self._run(lambda use: self._note(use, result_of(use, backend)))
+
+    def unused(self) -> list[Matrix]:
+        """They may still read a source: on a long prompt, on an image, or as an expert for other tokens."""
+        used = {id(use.matrix) for use, _ in self._usual}
+        return [one for one in self._matrices if id(one) not in used]
 
     def _note(self, use: Use, result: mx.array) -> mx.array:
         self._usual.append((use, result))
@@ -52,23 +62,28 @@ class _Trials:
         def hook(use: Use) -> mx.array:
             nonlocal sound
             before, result = next(usual, (use, use.x))
+            if use.experts is not None and before.experts is not None:  # a router need not be a matrix
+                sound &= bool(mx.array_equal(use.experts, before.experts))
             if _close(use.x, before.x):
                 same.append(use.matrix)
             elif use.x.shape[-1] == gains.size and _close(use.x / gains, before.x):
                 changed.append(use.matrix)
+                sound &= _close_by_token(use.x / gains, before.x)
             else:
                 sound = False
             return result * gains.astype(result.dtype) if use.matrix is source else result
 
         results = self._run(hook)
-        sound &= all(map(_close, results, self._result)) and not {*map(id, changed)} & {*map(id, same)}
+        sound &= all(map(_close_by_token, results, self._result))
+        sound &= not {*map(id, changed)} & {*map(id, same)}
         return list({id(one): one for one in changed}.values()) if sound else []
 
 
 def find_links(layer: Module, call: Call, matrices: Sequence[Matrix], backend: Backend) -> list[Link]:
     """`call` has a few tokens. A matrix is a reader in at most one link."""
     trials, links = _Trials(call, matrices, backend), []
-    widths, by_module = {one.shape[-1] for one in matrices}, {id(one.module): one for one in matrices}
+    widths = {one.shape[-1] for one in matrices} - {one.shape[-1] for one in trials.unused()}
+    by_module = {id(one.module): one for one in matrices}
 
     def gains(size: int) -> mx.array:  # powers of two, which no type rounds
         return mx.array(2.0 ** np.random.default_rng(0).integers(0, 3, size), mx.float32)

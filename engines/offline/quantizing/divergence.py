@@ -25,6 +25,7 @@ from paceline.engines.offline.quantizing.walk import Call, Walk, finish
 
 Advance = Callable[[float], None]
 _ROWS = 64  # of logits at a time
+_SAME_MODEL = 0.01  # how far two counts of weights may differ, as by a padded vocabulary
 _FLOOR = -60.0  # for log-probabilities, so that a token which is ruled out has a finite one
 
 
@@ -138,6 +139,8 @@ def compare_checkpoints(
         source, size = open_source(path), read_checkpoint(path, "none").size
         kept = {} if source.gguf else beside_the_model(source)
         count = count_weights(source.language) + count_packed(kept)
+        if abs(count_weights(source.language) / expected - 1) > _SAME_MODEL:
+            say(f"Note: {name} has another number of weights than the reference, so it may be another model.")
         if settings.quantize:
             quantize_source(source, settings.quantize, backend, lambda sentence: say(f"{name}: {sentence}"))
             if not (source.gguf and source.gguf.quantised):
@@ -145,6 +148,7 @@ def compare_checkpoints(
         return source, size, count
 
     try:
+        expected = count_weights(open_source(original).language)
         with open_reference(open_source(original), sequences, backend, partial(part, 0)) as reference:
             for number, (name, path) in enumerate(others.items(), 1):
                 qualities.append(reference.compare(name, *opened(name, path), partial(part, number)))

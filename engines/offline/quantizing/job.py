@@ -23,6 +23,7 @@ class Job:
     bits: float  # for each stored weight
     calibration: Sequence[Tokens]  # the best first: a short run takes only so many
     held_out: Sequence[Tokens]
+    text_given: bool = True  # else a run resumes on the text that it began with, as a recording grows
     minutes: float | None = None
     threads: int | None = None
 

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -24,25 +25,48 @@ from paceline.engines.offline.quantizing.job import Job, QuantizingError
 _VERSION = 1
 _SHARD_BYTES, _LEAST_SHARDS = 2**31, 4  # one is in memory at a time
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|gguf|onnx|h5|msgpack|npz)(\.index\.json)?$")
+_HEAD_FILE = "mtp.safetensors"  # mlx-lm reads only model*, and some classes refuse a head's tensors
+_LAYER = re.compile(r"^(?!.*(?:vis|audio))(?:.*\.)?layers\.(\d+)\.")  # a tower may have more of them
 PARTS = ("weight", "scales", "biases")
 
 
-def beside_the_model(source: Source) -> Tensors:
-    """What is kept as it is: any towers, under mlx-vlm's names, and an MTP head, under its own."""
-    kept: Tensors = {}
-    if source.whole is not None or source.config.get("vision_config"):
-        whole = open_vision_model(source)
-        inside = next(path for path, module in whole.named_modules() if module is whole.language_model)
-        kept = {
-            name: x for name, x in tensors(whole.parameters()).items() if not name.startswith(f"{inside}.")
-        }
-    text = text_of(source.config)
+def _towers(source: Source) -> Tensors:
+    """Under mlx-vlm's names."""
+    if source.whole is None and not source.config.get("vision_config"):
+        return {}
+    whole = open_vision_model(source)
+    inside = next(path for path, module in whole.named_modules() if module is whole.language_model)
+    return {name: x for name, x in tensors(whole.parameters()).items() if not name.startswith(f"{inside}.")}
+
+
+def _mtp_head(source: Source) -> Tensors:
+    """Under its own names. fp8 takes MLX's form, since the config will no longer describe another."""
+    text, head = text_of(source.config), Tensors()
     depth = text.get("num_hidden_layers") if text.get("num_nextn_predict_layers") else None
-    for name, array in Stored(source.path, source.config).tensors.items():
-        layer = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
-        if name.startswith((*MTP_PREFIXES, "model.mtp")) or (layer and depth and int(layer[1]) >= depth):
-            kept[name] = array
-    return kept
+    stored, _ = next(Stored(source.path, source.config).layouts(source.config))
+    for name, array in stored.items():
+        layer = _LAYER.search(name)
+        beyond = layer and depth and int(layer[1]) >= depth
+        if beyond or name.startswith((*MTP_PREFIXES, "model.mtp")):
+            head[name] = array
+    own = {prefix(source) + name for name in tensors(source.language.parameters())}
+    return {name: x for name, x in head.items() if name not in own}
+
+
+def beside_the_model(source: Source) -> Tensors:
+    """What is kept as it is."""
+    return _towers(source) | _mtp_head(source)
+
+
+def _other_files(model: Path, sidecar: object) -> Iterator[Path]:
+    """All but the config and the weights. An MTP head's own file may lie in a folder."""
+    for file in visible(model):
+        if file.is_file() and file.name != "config.json" and not _WEIGHTS.search(file.name):
+            yield Path(file.name)
+    yield from (file.relative_to(model) for file in visible(model, "additional_chat_templates/*.jinja"))
+    inside = isinstance(sidecar, str) and not (Path(sidecar).is_absolute() or ".." in Path(sidecar).parts)
+    if inside and (model / str(sidecar)).is_file():
+        yield Path(str(sidecar))
 
 
 def prefix(source: Source) -> str:
@@ -61,7 +85,7 @@ class Output:
         self.folder, self.work = job.output, job.output / "unfinished"
         if job.output.resolve().is_relative_to(job.model.resolve()):
             raise QuantizingError(f"--output {job.output} would write into the model; name a new folder")
-        if job.output.is_file() or (any(job.output.glob("[!.]*")) and not self.work.is_dir()):
+        if job.output.is_file() or (any(job.output.glob("[!.]*")) and not (self.work / "lock").is_file()):
             raise QuantizingError(f"{job.output} exists and is no unfinished run. Name a new folder")
 
     @contextmanager
@@ -107,7 +131,8 @@ class Output:
         entries = {
             path: _form(layer) for path, layer in layers if "scales" in layer and hasattr(layer, "mode")
         }
-        weights |= beside_the_model(source)
+        head = _mtp_head(source)
+        weights |= _towers(source)
         entries |= {
             start + path: {"group_size": g, "bits": b, "mode": "affine"} for path, (b, g) in forms.items()
         }
@@ -115,23 +140,20 @@ class Output:
         config = read_config(source.path)
         for section in (config, config.get("text_config") or {}):
             section.pop("quantization_config", None)
+        for section, known in ((config, source.config), (text_of(config), text_of(source.config))):
+            if "tie_word_embeddings" in known:  # as the tensors have settled it, which mlx-lm does not ask
+                section["tie_word_embeddings"] = known["tie_word_embeddings"]
         config["quantization"] = config["quantization_config"] = usual | dict(sorted(entries.items()))
-        model, sidecar = source.path, config.get("mtp_file")
         source.language.clear()  # or it would keep each tensor once that has been read
-        self._write_shards(weights)
-        for file in visible(model):
-            if (
-                file.is_file()
-                and file.name != "config.json"
-                and (file.name == sidecar or not _WEIGHTS.search(file.name))
-            ):
-                shutil.copyfile(file, self.folder / file.name)
-        (self.folder / "config.json").write_text(
-            json.dumps(config, indent=2) + "\n"
-        )  # last: it marks a whole one
+        self._write_shards(weights, head)
+        for file in _other_files(source.path, config.get("mtp_file")):
+            (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source.path / file, self.folder / file)
+        # Last, since it marks a whole checkpoint.
+        (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
-    def _write_shards(self, weights: Tensors) -> None:
-        total = sum(x.nbytes for x in weights.values())
+    def _write_shards(self, weights: Tensors, head: Tensors) -> None:
+        total = sum(x.nbytes for x in (*weights.values(), *head.values()))
         most, shards, size = min(_SHARD_BYTES, max(total // _LEAST_SHARDS, 2**28)), [list[str]()], 0
         for name in sorted(weights):
             if size and size + weights[name].nbytes > most:
@@ -148,6 +170,9 @@ class Output:
                 str(self.folder / file), {name: weights.pop(name) for name in names}, {"format": "mlx"}
             )
             places |= dict.fromkeys(names, file)
+        if head:
+            mx.save_safetensors(str(self.folder / _HEAD_FILE), head, {"format": "mlx"})
+            places |= dict.fromkeys(head, _HEAD_FILE)
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (self.folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -32,6 +33,8 @@ from paceline.engines.offline.training.job import Stopped, Watcher
 _DOUBT = 2.5  # how far a guessed loss may be from the measured one
 _FREED_BYTES = 2**26
 _AT_ONCE = 2**23  # weights
+_NOTABLE_BITS = 0.25
+_LITTLE = 0.02  # of the weights
 
 
 class _Run:
@@ -47,6 +50,9 @@ class _Run:
         self._weights = count_weights(source.language) + count_packed(kept)
         stored = sum(x.nbytes for x in (*tensors(source.language.parameters()).values(), *kept.values()))
         self._fixed = stored - sum(one.weight.nbytes for one in matrices)
+        rounded = sum(one.size for one in matrices)
+        share = 1 - rounded / self._weights
+        staying = f"{share:.0%} of the weights stay as they are (a tower, an MTP head, or quantised layers)"
         self._budget = job.bits * self._weights / 8 - self._fixed
         self._sizes = {one.path: list(sizes(one)) for one in matrices}
         self._shapes = [one.shape for one in matrices]
@@ -57,8 +63,10 @@ class _Run:
             low, high = (800 * (size + self._fixed) / self._weights for size in (least, most))
             raise QuantizingError(
                 f"--bits must be from {math.ceil(low) / 100} to {math.floor(high) / 100} for this model, "
-                "counting the scales and the weights that stay as they are"
+                f"since scales count{f' and {staying}' * (share > _LITTLE)}"
             )
+        if (left := 8 * self._budget / rounded) < job.bits - _NOTABLE_BITS and share > _LITTLE:
+            watcher.say(f"Note: {staying}, which leaves the others {left:.1f} bits.")
 
     def _advance(self, stage: str, share: float, detail: str = "") -> None:
         if self._watcher.stopping:
@@ -88,11 +96,12 @@ class _Run:
         )
         probe.run(sequences)
         for reason in probe.failures:
-            self._watcher.say(f"Note: some layers give no gradients, so they take the mean width ({reason}).")
+            self._watcher.say(f"Note: some layers give no gradients, so their widths are guessed ({reason}).")
         options = {path: own for path, own in options.items() if 0 < own[0].loss < math.inf}
-        # What has no gradient takes the mean width, if that leaves the rest enough.
+        # What has no gradient takes 8 bits if it is little, else the mean width, if the rest have enough.
         unknown = {path: own for path, own in self._sizes.items() if path not in options}
-        for most in (math.ceil(job.bits - 0.5), math.floor(job.bits - 0.5), 0):
+        little = sum(one.size for one in matrices.all() if one.path in unknown) < _LITTLE * self._weights
+        for most in (*[8] * little, math.ceil(job.bits - 0.5), math.floor(job.bits - 0.5), 0):
             for path, own in unknown.items():
                 bits = max([min(one[0] for one in own), *(one[0] for one in own if one[0] <= most)])
                 options[path] = [
@@ -198,11 +207,15 @@ def quantize(job: Job, watcher: Watcher) -> list[Quality]:
     """The result's quality, and that of plain rounding. Raises QuantizingError or Stopped."""
     output, backend = Output(job), choose_backend(kernels=True, threads=job.threads, warn=watcher.say)
     mx.set_cache_limit(_FREED_BYTES)
+    if not job.text_given and (saved := output.load("text", tuple[list[list[int]], list[list[int]]])):
+        job = replace(job, calibration=saved[0][0], held_out=saved[0][1])
     text = hashlib.blake2b(msgspec.msgpack.encode(job.calibration), digest_size=12).hexdigest()
     settings = {"--model": checkpoint_identity(job.model), "--bits": str(job.bits), "--data": text}
     try:
         run = _Run(job, output, backend, watcher)
         with output.resumed(settings | {"--minutes": str(job.minutes)}):
+            if not job.text_given:
+                output.save("text", (job.calibration, job.held_out))
             qualities = run.run()
             output.finish()
     except OSError as error:

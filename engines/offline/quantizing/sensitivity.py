@@ -45,8 +45,8 @@ class Sensitivity:
     @classmethod
     def of(cls, matrix: Matrix) -> "Sensitivity":
         rows, columns = matrix.shape[-2:]
-        zeros = partial(np.zeros, dtype=np.float32)
-        return cls(zeros(rows), zeros(columns), zeros(columns), zeros((0, columns)))
+        outputs, inputs, looked_up = (np.zeros(size, np.float32) for size in (rows, columns, columns))
+        return cls(outputs, inputs, looked_up, np.zeros((0, columns), np.float32))
 
     def add(self, use: Use, change: mx.array) -> None:
         """`change` is the gradient by its result."""

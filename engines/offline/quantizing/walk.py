@@ -5,6 +5,7 @@ layer to layer, or computes between them, is as the library has it.
 """
 
 import gc
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from mlx.utils import tree_map
 from paceline.engines.backends.hooks import intercept
 from paceline.engines.backends.protocol import Backend, Module
 from paceline.engines.backends.stock.block import widen_experts
-from paceline.engines.models.anatomy import dissect
+from paceline.engines.models.anatomy import dissect, leaves
 from paceline.engines.models.base import tensors
 from paceline.engines.models.source import Source, open_source
 from paceline.engines.offline.quantizing.job import Tokens
@@ -43,6 +44,22 @@ def unread(tree: Any) -> Any:
     return tree_map(lambda x: mx.zeros(x.shape, x.dtype) if isinstance(x, mx.array) else x, tree)
 
 
+def _is_cache(value: object) -> bool:
+    return hasattr(type(value), "state") and not isinstance(value, nn.Module)
+
+
+def _repeatable(call: Callable[..., Any], caches: Sequence[Any]) -> Callable[..., Any]:
+    """Each time, it finds the caches as they are now."""
+    states = [dict(vars(cache)) for cache in caches]
+
+    def run(*given: Any, **named: Any) -> Any:
+        for cache, state in zip(caches, states, strict=True):
+            vars(cache).update(state)
+        return call(*given, **named)
+
+    return run
+
+
 def on_kernels(backend: Backend) -> bool:
     return backend.name.startswith("cpu-")
 
@@ -60,6 +77,12 @@ class Walk:
             parts = dissect(source).layers
         # A layer that is called twice, or in another way, counts as outside the layers, as the head does.
         self.layers = [part.module for part in parts if part.calls == 1]
+        # A layer may take its keys from an earlier one's cache, and compute something else without it.
+        users = Counter(index for part in parts if part.calls == 1 for index in part.caches)
+        self._shared = {index for index, count in users.items() if count > 1 and not source.windows}
+        self._lenders = {
+            id(next(part.module for part in parts if index in part.caches)) for index in self._shared
+        }
         self._last = {id(module): layer for layer in self.layers for module in layer.modules()}
         self.outside = [module for module in source.language.modules() if id(module) not in self._last]
         self._at_layer: Callable[[Module, Call], Any] = self._pause
@@ -67,6 +90,8 @@ class Walk:
             intercept(layer, partial(self._enter, layer))
 
     def _enter(self, layer: Module, call: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        if id(layer) in self._lenders:
+            call = _repeatable(call, [one for one in leaves([*given, *named.values()]) if _is_cache(one)])
         return self._at_layer(layer, Call(call, (list(given), named)))
 
     def _pause(self, layer: Module, call: Call) -> Any:
@@ -76,9 +101,17 @@ class Walk:
         result, call.result, call.arguments = call.result, None, ([], {})
         return result
 
+    def _caches(self) -> list[Any] | None:
+        """Only those that layers share, since the others would just take memory."""
+        if not self._shared:
+            return None
+        caches = self.source.new_caches()
+        shared = {id(one) for index, one in enumerate(leaves(caches)) if index in self._shared}
+        return [cache if shared & {*map(id, leaves(cache))} else None for cache in caches]
+
     def forward(self, tokens: Tokens) -> mx.array:
         grid = mx.broadcast_to(mx.arange(len(tokens)), (3, 1, len(tokens)))
-        return self.source.forward(mx.array([tokens]), None, grid).reshape(len(tokens), -1)
+        return self.source.forward(mx.array([tokens]), self._caches(), grid).reshape(len(tokens), -1)
 
     @contextmanager
     def standing_in(self, stand_in: Callable[[Module, Call], Any]) -> Iterator[None]:
@@ -120,7 +153,9 @@ class Walk:
                 module.update({name: x for name, x in fresh[path].items() if isinstance(x, mx.array)})
 
     def owns(self, layer: Module) -> bool:
-        """Whether no other layer shares any of its weights."""
+        """Whether no other layer shares any of its weights, or reads its cache."""
+        if id(layer) in self._lenders:
+            return False
         others = {id(module) for one in self.layers if one is not layer for module in one.modules()}
         return not any(id(module) in others and "weight" in module for module in layer.modules())
 
