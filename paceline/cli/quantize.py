@@ -28,6 +28,7 @@ def quantize(
     minutes: Annotated[
         float | None, Option(callback=positive, help="Take about this long. More time gives a better result.")
     ] = None,
+    threads: Annotated[int | None, Option(min=1, help="Of the CPU kernels. By default, one a core.")] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Settings, as for `paceline serve`.")] = None,
 ) -> None:
     """Make a smaller copy of a model that stays close to the original.
@@ -43,7 +44,8 @@ def quantize(
     from paceline.engines.offline.quantizing.job import Job, QuantizingError
     from paceline.server.chat.recording import recording_path
 
-    settings, display = load_settings({"model": model}, config), Display()
+    flags = {"model": model} | ({"threads": threads} if threads else {})
+    settings, display = load_settings(flags, config), Display()
     served = open_model(settings, model)
     if served.path.is_file():
         raise QuantizingError(

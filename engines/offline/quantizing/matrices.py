@@ -12,8 +12,11 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from paceline.engines.backends.hooks import intercept
 from paceline.engines.backends.protocol import Backend, Module
 from paceline.engines.models.anatomy import holds_experts
+from paceline.engines.models.base import join
 from paceline.engines.models.quantize import least_bits
 from paceline.engines.offline.quantizing.walk import on_kernels
+
+_AT_ONCE = 2**25  # weights
 
 
 class Use(NamedTuple):
@@ -68,9 +71,15 @@ class Matrix:
             twin = SwitchLinear(1, 1, 1, bias=False) if len(self.shape) == 3 else nn.Linear(1, 1, bias=False)
             twin.weight = self.weight.swapaxes(-1, -2) if transposed else self.weight
             if on_kernels(self._backend) and not twin.weight.shape[-1] % 32:
-                arrays = self._backend.quantize(twin.weight, 32, 8)
+                parts, step = [], max(1, _AT_ONCE // twin.weight[0].size)
+                for at in range(0, len(twin.weight), step):  # so that no whole transpose is ever held
+                    parts.append(self._backend.quantize(twin.weight[at : at + step], 32, 8))
+                    mx.eval(parts[-1])
+                arrays = [join(one) for one in zip(*parts, strict=True)]
+                del parts
                 twin = twin.to_quantized(group_size=32, bits=8)
                 twin.weight, twin.scales, twin.biases = arrays
+                del arrays
             self._backend.adopt(twin)
             self._twins[transposed] = twin
         return self._twins[transposed]

@@ -246,6 +246,8 @@ class Probe:
         for trace, logits in zip(traces, walk.run(sequences, partial(self._forward, traces)), strict=True):
             for matrix in used.values():
                 matrix.prepare()
+            if trace is traces[0]:  # the head's copies are all that is needed now
+                walk.reopen(walk.outside)
             hook_outside(self._tapped)
             self._through_head(trace, logits, chance)
             hook_outside(plain)
