@@ -23,6 +23,9 @@ KERNEL_BITS = {
 
 _ATTENTION = {"v_proj": 6, "wv": 6, "c_v": 6, "k_proj": 5, "wk": 5, "c_k": 5}
 _HEAD_BITS = 6
+_DOWN = re.compile(r"\.(\d+)\..*(down_proj|w2|fc2|4h_to_h|mlp\.c_proj)$")
+# The first and last MLPs make and cancel the few activations that are thousands of times the rest.
+_END_LAYERS, _END_BITS = 2, 5
 _TABLE = re.compile(r"embed(?!_out)|wte")
 
 
@@ -33,7 +36,11 @@ def fragile(shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
     heads = [name for name in by_token if not _TABLE.search(name)]
     tied = sorted(by_token, key=lambda name: (-by_token[name][0], by_token[name][1]))[:1]
     attention = {name: bits for name in shapes if (bits := _ATTENTION.get(name.rpartition(".")[2]))}
-    return attention | dict.fromkeys(heads or tied, _HEAD_BITS)
+    downs = {name: int(match[1]) for name in shapes if (match := _DOWN.search(name))}
+    layers = sorted({*downs.values()})
+    ends = {*layers[:_END_LAYERS], *layers[-_END_LAYERS:]} if len(layers) > 2 * _END_LAYERS else set()
+    mlps = {name: _END_BITS for name, layer in downs.items() if layer in ends}
+    return attention | mlps | dict.fromkeys(heads or tied, _HEAD_BITS)
 
 
 PLAIN = 16  # the width of keys or values that are not quantised

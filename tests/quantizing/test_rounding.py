@@ -91,9 +91,11 @@ def test_the_allocation_fits_and_leaves_no_step_untaken(matrices, share):
     assert all(loss <= sum(one.loss for one in row) * (1 + 1e-9) for row in rivals)
 
 
-def test_the_head_and_the_values_are_fragile():
+def test_the_head_the_values_and_the_outer_mlps_are_fragile():
     layer = {"model.layers.0.attn.v_proj": (64, 256), "model.layers.0.mlp.up_proj": (1024, 256)}
     tables = {"model.embed_tokens": (9000, 256), "model.embed_tokens_per_layer": (9000, 1024)}
     assert fragile(layer | tables) == {"model.layers.0.attn.v_proj": 6, "model.embed_tokens": 6}
     assert fragile(tables | {"lm_head": (9000, 256)}) == {"lm_head": 6}
     assert fragile({"fc": (256, 768)}) == {}
+    downs = [f"model.layers.{number}.mlp.down_proj" for number in range(12)]
+    assert fragile(dict.fromkeys(downs, (256, 768))) == dict.fromkeys(downs[:2] + downs[10:], 5)

@@ -1,6 +1,5 @@
 """How far a checkpoint's predictions are from a reference's. Each model runs a layer at a time."""
 
-import gc
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from paceline.engines.models.source import LIBRARY_ERRORS, Source, open_source
 from paceline.engines.offline.quantizing.job import Quality, QuantizingError, Tokens
 from paceline.engines.offline.quantizing.moments import Floats
 from paceline.engines.offline.quantizing.output import beside_the_model
-from paceline.engines.offline.quantizing.walk import Call, Walk, finish
+from paceline.engines.offline.quantizing.walk import Call, Walk, finish, give_back
 
 Advance = Callable[[float], None]
 _ROWS = 64  # of logits at a time
@@ -42,7 +41,7 @@ def log_probabilities(
     source: Source, sequences: Sequence[Tokens], backend: Backend, advance: Advance
 ) -> Iterator[Floats]:
     """For a few rows at a time, in order."""
-    gc.collect()  # the last model
+    give_back()  # the last model
     if source.unread:  # a GGUF file, which is read whole
         read_weights(source, backend, lambda _: None)
     walk = Walk(source, backend)

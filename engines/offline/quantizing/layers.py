@@ -17,7 +17,7 @@ from paceline.engines.offline.quantizing.matrices import Matrices, Matrix, Use, 
 from paceline.engines.offline.quantizing.moments import Gatherer
 from paceline.engines.offline.quantizing.output import PARTS, Output
 from paceline.engines.offline.quantizing.sensitivity import Sensitivity
-from paceline.engines.offline.quantizing.walk import Call, Walk, finish
+from paceline.engines.offline.quantizing.walk import Call, Walk, finish, give_back
 
 _TRIAL_TOKENS = 6
 _OUTSIDE = "embedding and head"
@@ -121,5 +121,6 @@ class LayerRun:
             for _ in self._walk.run([self._sequences[0][:_TRIAL_TOKENS], *self._sequences], self._visit):
                 gatherer.add(uses)
                 uses.clear()
+            give_back()
             self._finish(_OUTSIDE, matrices, gatherer, [])
         return self._every

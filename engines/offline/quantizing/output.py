@@ -21,6 +21,7 @@ from paceline.engines.models.settings import read_config, text_of
 from paceline.engines.models.source import Source, open_vision_model
 from paceline.engines.models.tensors import Stored
 from paceline.engines.offline.quantizing.job import Job, QuantizingError
+from paceline.engines.offline.quantizing.walk import give_back
 
 _VERSION = 1
 _SHARD_BYTES, _LEAST_SHARDS = 2**31, 4  # one is in memory at a time
@@ -170,6 +171,7 @@ class Output:
                 str(self.folder / file), {name: weights.pop(name) for name in names}, {"format": "mlx"}
             )
             places |= dict.fromkeys(names, file)
+            give_back()
         if head:
             mx.save_safetensors(str(self.folder / _HEAD_FILE), head, {"format": "mlx"})
             places |= dict.fromkeys(head, _HEAD_FILE)

@@ -1,6 +1,5 @@
 """A quantising run: probe the model, quantise each layer in a few forms, choose among them, and measure."""
 
-import gc
 import hashlib
 import math
 from collections.abc import Sequence
@@ -27,7 +26,7 @@ from paceline.engines.offline.quantizing.layers import LayerRun, Options, Probed
 from paceline.engines.offline.quantizing.matrices import Matrices, Matrix
 from paceline.engines.offline.quantizing.output import PARTS, Output, beside_the_model
 from paceline.engines.offline.quantizing.sensitivity import Probe, Sensitivity
-from paceline.engines.offline.quantizing.walk import Walk
+from paceline.engines.offline.quantizing.walk import Walk, give_back
 from paceline.engines.offline.training.job import Stopped, Watcher
 
 _DOUBT = 2.5  # how far a guessed loss may be from the measured one
@@ -74,7 +73,7 @@ class _Run:
         self._watcher.advance(stage, share, detail)
 
     def _open(self) -> tuple[Walk, Matrices]:
-        gc.collect()
+        give_back()
         walk = Walk(open_source(self._job.model), self._backend)
         return walk, Matrices(walk.source.language, self._backend)
 
@@ -198,7 +197,7 @@ class _Run:
         names = LayerRun(
             *self._open(), self._job, self._output, *probed, partial(self._advance, "Quantising")
         ).run()
-        gc.collect()
+        give_back()
         chosen = self._write(names)
         return self._measure(self._fixed + sum(one.size for one in chosen.values()))
 

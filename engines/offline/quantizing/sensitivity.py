@@ -22,7 +22,7 @@ from paceline.engines.offline.quantizing.gradients import differentiable
 from paceline.engines.offline.quantizing.job import Tokens
 from paceline.engines.offline.quantizing.matrices import Matrices, Matrix, Use, flat, result_of
 from paceline.engines.offline.quantizing.moments import Floats
-from paceline.engines.offline.quantizing.walk import Call, Walk, finish, unread
+from paceline.engines.offline.quantizing.walk import Call, Walk, finish, give_back, unread
 
 _HEAVY = 10  # times the weight of a token that is heavier than nine in ten
 _MOST_HEAVY = 4  # of a sequence
@@ -255,6 +255,7 @@ class Probe:
             matrix.forget()
 
         walk.reopen(walk.source.language.modules())
+        give_back()
         for key in reversed(traces[0].calls):
             layer = next(one for one in walk.layers if id(one) == key)
             for module in layer.modules():  # a recurrence then takes the path that has gradients

@@ -4,6 +4,7 @@ Each sequence's forward is a greenlet that stops where it calls a layer. So what
 layer to layer, or computes between them, is as the library has it.
 """
 
+import ctypes
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -58,6 +59,14 @@ def _repeatable(call: Callable[..., Any], caches: Sequence[Any]) -> Callable[...
         return call(*given, **named)
 
     return run
+
+
+def give_back() -> None:
+    """Between two stages. glibc keeps what lies between live blocks, a gigabyte after a probe of 3B."""
+    gc.collect()
+    mx.clear_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def on_kernels(backend: Backend) -> bool:
