@@ -83,7 +83,8 @@ class Endpoint:
             base_url=self.url,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=TIMEOUT,
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # servers close theirs after 5 s
+            # A connection for each request: ik_llama.cpp closes one after a stream, and does not say so.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=not self.local,
         )
 
