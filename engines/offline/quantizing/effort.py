@@ -41,9 +41,9 @@ def _work(effort: Effort, shapes: Sequence[Sequence[int]], held_out: int) -> flo
     """In multiplications of a float32 product. The constants are from runs on a CPU."""
     weights = sum(map(math.prod, shapes))
     squares = sum(shape[-1] ** 2 for shape in shapes)
-    rounding = sum(math.prod(shape) * (1.5 * shape[-1] + 400 * effort.tries + 8000) for shape in shapes)
-    passes = 3 * effort.probed * _PROBE_TOKENS + 3 * held_out
-    return passes * weights + effort.sequences * SEQUENCE_TOKENS * (0.5 * weights + 0.5 * squares) + rounding
+    rounding = sum(math.prod(shape) * (1.1 * shape[-1] + 300 * effort.tries + 5800) for shape in shapes)
+    passes = 2.2 * (effort.probed * _PROBE_TOKENS + held_out)
+    return passes * weights + effort.sequences * SEQUENCE_TOKENS * 0.36 * (weights + squares) + rounding
 
 
 def choose_effort(job: Job, shapes: Sequence[Sequence[int]], say: Callable[[str], None]) -> Effort:
