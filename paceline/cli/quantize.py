@@ -44,8 +44,7 @@ def quantize(
     from paceline.engines.offline.quantizing.job import Job, QuantizingError
     from paceline.server.chat.recording import recording_path
 
-    flags = {"model": model} | ({"threads": threads} if threads else {})
-    settings, display = load_settings(flags, config), Display()
+    settings, display = load_settings({"model": model, "threads": threads}, config), Display()
     served = open_model(settings, model)
     if served.path.is_file():
         raise QuantizingError(

@@ -137,14 +137,14 @@ def compare_checkpoints(
     def opened(name: str, path: Path) -> tuple[Source, int, int]:
         source, size = open_source(path), read_checkpoint(path, "none").size
         kept = {} if source.gguf else beside_the_model(source)
-        count = count_weights(source.language) + count_packed(kept)
-        if abs(count_weights(source.language) / expected - 1) > _SAME_MODEL:
+        count = count_weights(source.language)
+        if abs(count / expected - 1) > _SAME_MODEL:
             say(f"Note: {name} has another number of weights than the reference, so it may be another model.")
         if settings.quantize:
             quantize_source(source, settings.quantize, backend, lambda sentence: say(f"{name}: {sentence}"))
             if not (source.gguf and source.gguf.quantised):
                 size = sum(x.nbytes for x in tensors([source.language.parameters(), kept]).values())
-        return source, size, count
+        return source, size, count + count_packed(kept)
 
     try:
         expected = count_weights(open_source(original).language)

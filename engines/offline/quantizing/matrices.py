@@ -1,7 +1,7 @@
 """The layers that can be quantised, and a hold on what goes through them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +16,16 @@ from paceline.engines.models.base import join
 from paceline.engines.models.quantize import least_bits
 from paceline.engines.offline.quantizing.walk import on_kernels
 
-_AT_ONCE = 2**25  # weights
+_AT_ONCE = 2**23  # weights
+
+
+def in_parts(
+    quantize: Callable[[mx.array, int, int], Sequence[mx.array]], weight: mx.array, group: int, bits: int
+) -> list[mx.array]:
+    """Quantises some rows at a time, since that makes copies of what it is given. Nothing is evaluated."""
+    step = max(1, _AT_ONCE // weight[0].size)
+    parts = (quantize(weight[at : at + step], group, bits) for at in range(0, len(weight), step))
+    return [join(one) for one in zip(*parts, strict=True)]
 
 
 class Use(NamedTuple):
@@ -71,15 +80,8 @@ class Matrix:
             twin = SwitchLinear(1, 1, 1, bias=False) if len(self.shape) == 3 else nn.Linear(1, 1, bias=False)
             twin.weight = self.weight.swapaxes(-1, -2) if transposed else self.weight
             if on_kernels(self._backend) and not twin.weight.shape[-1] % 32:
-                parts, step = [], max(1, _AT_ONCE // twin.weight[0].size)
-                for at in range(0, len(twin.weight), step):  # so that no whole transpose is ever held
-                    parts.append(self._backend.quantize(twin.weight[at : at + step], 32, 8))
-                    mx.eval(parts[-1])
-                arrays = [join(one) for one in zip(*parts, strict=True)]
-                del parts
-                twin = twin.to_quantized(group_size=32, bits=8)
-                twin.weight, twin.scales, twin.biases = arrays
-                del arrays
+                weight, twin = twin.weight, twin.to_quantized(group_size=32, bits=8)
+                twin.weight, twin.scales, twin.biases = in_parts(self._backend.quantize, weight, 32, 8)
             self._backend.adopt(twin)
             self._twins[transposed] = twin
         return self._twins[transposed]

@@ -50,7 +50,8 @@ def _mtp_head(source: Source) -> Tensors:
         beyond = layer and depth and int(layer[1]) >= depth
         if beyond or name.startswith((*MTP_PREFIXES, "model.mtp")):
             head[name] = array
-    own = {prefix(source) + name for name in tensors(source.language.parameters())}
+    start = prefix(source)
+    own = {start + name for name in tensors(source.language.parameters())}
     return {name: x for name, x in head.items() if name not in own}
 
 

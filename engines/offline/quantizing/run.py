@@ -23,7 +23,7 @@ from paceline.engines.offline.quantizing.effort import choose_effort
 from paceline.engines.offline.quantizing.forms import guess, sizes
 from paceline.engines.offline.quantizing.job import Job, Quality, QuantizingError
 from paceline.engines.offline.quantizing.layers import LayerRun, Options, Probed, stored_name
-from paceline.engines.offline.quantizing.matrices import Matrices, Matrix
+from paceline.engines.offline.quantizing.matrices import Matrices, Matrix, in_parts
 from paceline.engines.offline.quantizing.output import PARTS, Output, beside_the_model
 from paceline.engines.offline.quantizing.sensitivity import Probe, Sensitivity
 from paceline.engines.offline.quantizing.walk import Walk, give_back
@@ -31,7 +31,6 @@ from paceline.engines.offline.training.job import Stopped, Watcher
 
 _DOUBT = 2.5  # how far a guessed loss may be from the measured one
 _FREED_BYTES = 2**26
-_AT_ONCE = 2**23  # weights
 _NOTABLE_BITS = 0.25
 _LITTLE = 0.02  # of the weights
 
@@ -161,15 +160,9 @@ class _Run:
         entries = {path: {"bits": one[0], "group_size": one[1]} for path, one in chosen.items()}
         nn.quantize(source.language, class_predicate=lambda path, _: entries.get(path, False))
         for path, layer in source.language.named_modules():
-            if path in weights:  # in parts, since MLX makes several copies of what it is given
-                rows = weights.pop(path)
-                step = max(1, _AT_ONCE // rows[0].size)
-                parts = (
-                    mx.quantize(rows[at : at + step], layer.group_size, layer.bits)
-                    for at in range(0, len(rows), step)
-                )
-                layer.weight, layer.scales, layer.biases = (
-                    mx.concatenate(list(one)) for one in zip(*parts, strict=True)
+            if path in weights:
+                layer.weight, layer.scales, layer.biases = in_parts(
+                    mx.quantize, weights.pop(path), layer.group_size, layer.bits
                 )
         return f"plain rounding to {bits} bits in groups of {group}", source, total(pair)
 
