@@ -11,6 +11,12 @@ from paceline.engines.models.base import join, rows_of
 Steps = list[tuple[mx.array, mx.array]]  # at each depth, the logits [1, V] and the token [1] picked from them
 
 
+def taken(one: Asking, steps: Steps) -> list[mx.array]:
+    """The tokens that the draft went on from: its own, after the session's lead."""
+    lead = one.session.lead
+    return [mx.array([lead[at]], mx.int32) if at < len(lead) else own for at, (_, own) in enumerate(steps)]
+
+
 def draw(asking: Sequence[Asking], depth: int, advance: Callable[[int, mx.array], mx.array]) -> list[Steps]:
     """`advance` is given the step and each sequence's latest token, and gives a row of logits for each."""
     made: list[Steps] = [[] for _ in asking]
@@ -18,10 +24,10 @@ def draw(asking: Sequence[Asking], depth: int, advance: Callable[[int, mx.array]
     for step in range(depth):
         logits = advance(step, ids)
         for index, (one, own) in enumerate(zip(asking, made, strict=True)):
-            ahead = join([token for _, token in own]) if own and one.sampler.adjusts else None
+            ahead = join(taken(one, own)) if own and one.sampler.adjusts else None
             adjusted = one.sampler.adjust(rows_of(logits, index, 1), ahead)
             own.append((adjusted, one.sampler.pick(adjusted, step)))
-        ids = join([own[-1][1] for own in made])
+        ids = join([taken(one, own)[-1] for one, own in zip(asking, made, strict=True)])
     return made
 
 

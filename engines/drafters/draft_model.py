@@ -17,7 +17,7 @@ from paceline.config.vocabulary import difference, ordinary_tokens
 from paceline.engines.backends.protocol import Backend
 from paceline.engines.cache import PrefixCache
 from paceline.engines.drafters.base import Asking, Proposal, Session
-from paceline.engines.drafters.chain import Steps, draw, proposal_of
+from paceline.engines.drafters.chain import Steps, draw, proposal_of, taken
 from paceline.engines.drafters.features import Features
 from paceline.engines.loop.prompt import Keys
 from paceline.engines.loop.state import SequenceState
@@ -176,9 +176,9 @@ class DraftModel:
             return self._fitted(cast(mx.array, self.model.forward(feeds).logits))
 
         made = draw(asking, depth, advance)
-        for session, own in zip(sessions, made, strict=True):
+        for session, one, own in zip(sessions, asking, made, strict=True):
             if depth > 1:
-                session.guessed(join([token for _, token in own[:-1]]))
+                session.guessed(join(taken(one, own[:-1])))
         return made
 
     def propose(self, asking: Sequence[Asking], depth: int) -> list[Proposal]:

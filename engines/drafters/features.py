@@ -18,7 +18,7 @@ _PIECES = 64  # small arrays are merged at this count: Metal has a limited numbe
 class Features:
     def __init__(self, project: Callable[[mx.array], mx.array]) -> None:
         """`project` takes the taps side by side, [T, taps * H], to [T, H]."""
-        self._project = project
+        self.project = project
         self.length = 0
         self._deferred: list[list[mx.array]] = []
         self._deferred_bytes = 0
@@ -46,7 +46,7 @@ class Features:
         if not self._deferred:
             return
         taps = [join(pieces) for pieces in zip(*self._deferred, strict=True)]
-        self._chunks.append(self._project(taps[0] if len(taps) == 1 else mx.concatenate(taps, axis=1)))
+        self._chunks.append(self.project(taps[0] if len(taps) == 1 else mx.concatenate(taps, axis=1)))
         self._ends.append(self.length)
         self._deferred, self._deferred_bytes = [], 0
         self._loose += 1

@@ -1,87 +1,139 @@
-"""Drafts that need no weights: what followed the longest earlier match of the last tokens.
+"""Drafts that need no weights: what most often followed the last tokens, here and in earlier answers.
 
-Tokens are held as the characters of a string, so that searching runs at the speed of `str.rfind`.
+This is suffix decoding (arXiv 2411.04975) without its trees: the tokens lie in flat arrays, four bytes each,
+and the places that match are found anew in each round. Each place votes for what follows it.
 """
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
+import numpy.typing as npt
 
 from paceline.engines.governor import LOOKUP, Draft
 
+Tokens = npt.NDArray[np.int32]
+Places = npt.NDArray[np.intp]
+
 LONGEST_DRAFT = 63
+LEAD = 32  # tokens of its prompt are stored with an answer, so that its beginning can be found
+STORED_TOKENS = 2**18
 _LONGEST_MATCH = 64  # a longer one is no surer
-_STORED_TOKENS = 2**16
-_LEAD = 32  # tokens of its prompt are stored with an answer, so that its beginning can be found
-_END = chr(0x10FFFF)  # of a stored answer; beyond any vocabulary
-
-
-def _spell(tokens: list[int]) -> str:
-    return np.array(tokens, "<u4").tobytes().decode("utf-32-le", "surrogatepass")
+_VOTERS = 96  # of the request, and as many of earlier answers: the longest matches, then the latest
+_SIFTED = 4096  # places that share the last two tokens; the latest
+_SHARPNESS = 3  # a vote weighs as its match's length to this power
+_PRIOR_VOTES = 2.0
+_HOPELESS = 0.02
+_END = -1  # of a stored answer, and the padding that keeps every window inside its array
+_PADDING = np.full(_LONGEST_MATCH, _END, np.int32)
+_BACK, _ON = np.arange(_LONGEST_MATCH), np.arange(LONGEST_DRAFT)
+# By the length of a match: how often the one token that is known to have followed it does so again.
+_PRIORS: list[float] = np.interp(
+    np.arange(_LONGEST_MATCH + LONGEST_DRAFT + 1),
+    (1, 2, 3, 4, 6, 8, 12, 20, 32, 64),
+    (0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.96, 0.98),
+).tolist()
 
 
 class Answers:
     """A model's latest answers, within a bound."""
 
     def __init__(self) -> None:
-        self.text = ""
+        self.tokens: Tokens = np.concatenate([_PADDING, _PADDING])
 
-    def add(self, text: str) -> None:
-        self.text = (self.text + text + _END)[-_STORED_TOKENS:]
+    def add(self, answers: Iterable[Tokens]) -> None:
+        """Each with its lead, the oldest first."""
+        ended = (part for answer in answers for part in (answer, _PADDING[:1]))
+        kept = np.concatenate([self.tokens[_LONGEST_MATCH:-_LONGEST_MATCH], *ended])[-STORED_TOKENS:]
+        self.tokens = np.concatenate([_PADDING, kept, _PADDING])
 
 
-def longest_match(text: str, within: str, end: int, least: int) -> tuple[int, int]:
-    """The longest suffix of `text`, of at least `least`, in `within[:end]`: its length, and where its latest
-    copy ends. (0, 0) if there is none.
-    """
-    most, best = min(len(text), _LONGEST_MATCH), (0, 0)
-    while least <= most and (found := within.rfind(text[-least:], 0, end)) >= 0:
-        length, end = least, found + least
-        while length < min(most, end) and within[end - length - 1] == text[-length - 1]:
-            length += 1
-        best, least, end = (length, end), length + 1, end - 1
-    return best
+def _matches(within: Tokens, backwards: Tokens) -> tuple[Places, Places]:
+    """The index after each of the best matches of some last tokens, in order; and the matches' lengths."""
+    ends = np.flatnonzero(within == backwards[0])
+    for back in range(1, len(backwards)):
+        if len(ends) <= _VOTERS:
+            break
+        longer = within[ends - back] == backwards[back]
+        if (spare := _VOTERS - np.count_nonzero(longer)) > 0:
+            longer[np.flatnonzero(~longer)[-spare:]] = True
+        ends = ends[longer][-_SIFTED:]
+    ends = ends[-_VOTERS:]
+    same = within[ends[:, None] - _BACK[: len(backwards)]] == backwards
+    return ends + 1, np.where(same.all(axis=1), len(backwards), same.argmin(axis=1))
+
+
+def _vote(tokens: list[int], weights: list[float]) -> tuple[int, float]:
+    """The token with the most weight, and that. Of equals, it is the one that came last."""
+    totals: dict[int, float] = {}
+    for token, weight in zip(reversed(tokens), reversed(weights), strict=True):
+        totals[token] = totals.get(token, 0.0) + weight
+    winner = max(totals, key=totals.__getitem__)
+    return winner, totals[winner]
+
+
+def _chance(votes: float, total: float, match: int) -> float:
+    """The longest match's own vote counts only for what its length promises."""
+    return (votes - 1 + _PRIOR_VOTES * _PRIORS[match]) / (total - 1 + _PRIOR_VOTES)
+
+
+def _follow(rows: Tokens, lengths: Places) -> tuple[list[int], list[float]]:
+    """The most frequent way on through `rows`, [places, tokens that follow], and each step's chance."""
+    tokens: list[int] = []
+    chances: list[float] = []
+    alive = 1.0
+    while (at := len(tokens)) < LONGEST_DRAFT and alive > _HOPELESS:
+        longest = int(lengths.max()) + at
+        weights = ((lengths + at) / longest) ** _SHARPNESS
+        total, agreed = float(weights.sum()), (rows[:, at:] == rows[0, at:]).all(axis=0)
+        if agreed[0]:
+            run = rows[0, at : LONGEST_DRAFT if agreed.all() else at + agreed.argmin()].tolist()
+            votes = total
+        else:
+            winner, votes = _vote(rows[:, at].tolist(), weights.tolist())
+            run, following = [winner], rows[:, at] == winner
+            rows, lengths = rows[following], lengths[following]
+        for index, token in enumerate(run):
+            if token == _END or alive <= _HOPELESS:
+                return tokens, chances
+            tokens.append(token)
+            chances.append(_chance(votes, total, longest + index))
+            alive *= chances[-1]
+    return tokens, chances
 
 
 class Lookup:
-    def __init__(self, tokens: list[int], answers: Answers | None) -> None:
-        self._text, self._answers = _spell(tokens), answers
-        self._recalled: str | None = None  # the store as it was when matched, if the match is there
-        self._length = 0  # of the match; 0 if it must be searched for
-        self._next = 0  # the index after it
+    def __init__(self, tokens: Sequence[int], answers: Answers | None) -> None:
+        self._tokens: Tokens = np.concatenate([_PADDING, np.array(tokens, np.int32)])
+        self._end, self._answers = len(self._tokens), answers
 
-    def extend(self, tokens: list[int]) -> None:
-        # A match that goes on is still the longest, as none grows by more than a token at a time.
-        added = "".join(map(chr, tokens))
-        self._text += added
-        if self._length and (self._recalled or self._text).startswith(added, self._next):
-            self._length, self._next = self._length + len(added), self._next + len(added)
-        else:
-            self._length = 0
+    def _write(self, tokens: Sequence[int]) -> int:
+        """After those that are committed. Returns the index after them."""
+        if (end := self._end + len(tokens)) > len(self._tokens):
+            self._tokens = np.resize(self._tokens, 2 * end)
+        self._tokens[self._end : end] = tokens
+        return end
 
-    def _search(self) -> None:
-        text, self._recalled = self._text, None
-        self._length, self._next = longest_match(text, text, len(text) - 1, 1)
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._end = self._write(tokens)
+
+    def propose(self, after: Sequence[int] = ()) -> Draft | None:
+        """What follows the committed tokens, and then those of `after`."""
+        end = self._write(after)
+        own = self._tokens[:end]
+        backwards = own[: max(end - _LONGEST_MATCH, _LONGEST_MATCH) - 1 : -1]
+        starts, lengths = _matches(own[:-1], backwards)
+        # A match that runs into the present is a repetition, which goes on repeating.
+        rows = own[starts[:, None] + _ON % (end - starts)[:, None]]
+        recalled = False
         if self._answers is not None:
-            stored = self._answers.text
-            length, after = longest_match(text, stored, len(stored), max(self._length + 1, 2))
-            if length:
-                self._length, self._next, self._recalled = length, after, stored
-
-    def propose(self) -> Draft | None:
-        if not self._length:
-            self._search()
-        if not self._length:
-            return None
-        if self._recalled is not None:
-            following = self._recalled[self._next : self._next + LONGEST_DRAFT].partition(_END)[0]
-        else:  # a match that runs into the present is a repetition, which goes on repeating
-            following = self._text[self._next : self._next + LONGEST_DRAFT]
-            following = (following * (LONGEST_DRAFT // len(following) + 1))[:LONGEST_DRAFT]
-        if not following:
-            return None
-        return Draft(
-            LOOKUP, list(map(ord, following)), match=self._length, recalled=self._recalled is not None
-        )
+            stored = self._answers.tokens
+            starts, more = _matches(stored, backwards)
+            recalled = bool(more.max(initial=0) > lengths.max(initial=0))
+            rows = np.concatenate([stored[starts[:, None] + _ON], rows])
+            lengths = np.concatenate([more, lengths])
+        tokens, chances = _follow(rows, lengths) if len(rows) else ([], [])
+        return Draft(LOOKUP, tokens, chances, int(lengths.max()), recalled) if tokens else None
 
     def remember(self, prompt_size: int) -> None:
         if self._answers is not None:
-            self._answers.add(self._text[max(0, prompt_size - _LEAD) :])
+            self._answers.add([self._tokens[_LONGEST_MATCH + max(0, prompt_size - LEAD) : self._end]])

@@ -14,9 +14,7 @@ from paceline.engines.governor.policy import GRAMMAR, LOOKUP, Draft
 _KEPT = 0.99  # of the evidence, at each new draft
 # A long memory is steady but slow, so a run of surprises all in one direction clears most of it (CUSUM).
 _TOLERATED, _ALARM, _KEPT_AT_ALARM = 0.5, 5.0, 3.0  # standard deviations twice; drafts
-_CONFIDENCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
-_MATCHES = (2, 3, 4, 6, 8, 12, 20, 32, 64)
-_MATCH_PRIORS = (0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.96, 0.98)
+_CONFIDENCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.99)
 _HOPELESS = 0.01
 
 
@@ -34,12 +32,13 @@ class _Rate:
 
 
 def _signal(draft: Draft, position: int) -> tuple[int, int, float]:
-    """How sure the source is of that token, as a level; how deep it lies; and the chance to start from."""
-    if draft.source == LOOKUP:
-        level = bisect_right(_MATCHES, draft.match + position)
-        return level, int(draft.recalled), _MATCH_PRIORS[level]
+    """How sure the source is of that token, as a level; its group; and the chance to start from."""
     confidence = draft.confidence[position]
-    return bisect_right(_CONFIDENCES, confidence), (position > 0) + (position > 3), confidence
+    if draft.groups:
+        group = draft.groups[position]
+    else:
+        group = int(draft.recalled) if draft.source == LOOKUP else (position > 0) + (position > 3)
+    return bisect_right(_CONFIDENCES, confidence), group, confidence
 
 
 class Acceptance:
@@ -80,22 +79,26 @@ class Acceptance:
             chances.append(alive)
         return chances
 
+    def rate(self, draft: Draft, position: int) -> float:
+        """The chance that a token is right, if all before it were."""
+        level, group, prior = _signal(draft, position)
+        return self._by_both[level, group].towards(self._by_level[level].towards(prior, 2), 3)
+
     def chances(self, draft: Draft, most: int) -> list[float]:
-        """The same for a draft in hand, as far as it has any chance."""
+        """As `expected`, for a draft in hand, as far as it has any chance."""
         size = min(most, draft.usable, len(draft.tokens))
         if draft.source == GRAMMAR:
             return [1.0] * size
         chances, alive = [], 1.0
         for position in range(size):
-            level, group, prior = _signal(draft, position)
-            alive *= self._by_both[level, group].towards(self._by_level[level].towards(prior, 2), 3)
+            alive *= self.rate(draft, position)
             if alive < _HOPELESS:
                 break
             chances.append(alive)
         return chances
 
     def _has_changed(self, draft: Draft, hits: int) -> bool:
-        if draft.source == LOOKUP:  # its match already tells copying from prose
+        if draft.source == LOOKUP or draft.groups:  # its match already tells copying from prose
             return False
         chances = self.expected(len(draft.tokens))
         mean = sum(chances)
@@ -118,7 +121,7 @@ class Acceptance:
         if (missed or hits == len(draft.tokens)) and self._has_changed(draft, hits):
             self._forget()
         self._drafts = self._drafts * kept + 1
-        if draft.source != LOOKUP:
+        if draft.source != LOOKUP and not draft.groups:
             self._by_position += [_Rate() for _ in range(tried - len(self._by_position))]
             for position, rate in enumerate(self._by_position):
                 rate.fade(kept)

@@ -1,7 +1,8 @@
 """Each round, the drafter and the width with the most expected tokens for a measured second."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,12 +10,17 @@ from paceline.engines.governor.acceptance import Acceptance
 from paceline.engines.governor.costs import Costs, load_of
 from paceline.engines.governor.learnt import Learnt
 from paceline.engines.governor.policy import GRAMMAR, LOOKUP, Bet, Choice, Draft, Pass, RequestStats
+from paceline.engines.governor.splice import splice
 
 PROBE_SHARE = 0.012  # of the working time, at most, goes to drafters that are not expected to pay
 _MOST_DRAFTED = 127  # tokens in one round of a whole batch
 _MARGIN = 1.02  # a draft must beat the plain step by this, since that can be queued ahead
 _HORIZON = 128  # tokens over which catching up is expected to pay off; later, as many as have been answered
 _LONGEST_WAIT = 512  # rounds between probes
+_FREE_SPEEDS = (1.1, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 7.0)  # what a drafter adds to is learnt for each
+_LIFTS_TO_TRUST = 3
+_MOST_PRUDENCE = 2.0
+_RECENT = 0.95  # of the speed of the latest rounds, that is kept at each
 
 
 @dataclass
@@ -26,6 +32,8 @@ class _Record:
     scored_at: int = 0
     wait: int = 4  # rounds until the next probe
     bonus: float = 1.0  # what cutting by confidence gains over the best fixed width
+    # By the speed of the free drafts: the tokens that the drafter has added to a round, and in how many.
+    lifts: dict[int, tuple[float, int]] = field(default_factory=dict)
 
 
 class _Outlook(NamedTuple):
@@ -34,6 +42,28 @@ class _Outlook(NamedTuple):
     depth: int  # worth drafting, so that a confident draft can go past `width`
     probe_depth: int
     probe_cost: float
+
+
+class _Round(NamedTuple):
+    """What some choices are expected to give each row, and their cost in plain steps."""
+
+    tokens: float
+    cost: float
+    choices: list[Choice]
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.cost
+
+
+def _paying_cut(chances: Sequence[float], costs: Sequence[float], price: float) -> tuple[float, int]:
+    """The most tokens to gain beyond what their time is worth, and the number of draft tokens for that."""
+    tokens, best, width = 0.0, 0.0, 0
+    for count, chance in enumerate(chances[:_MOST_DRAFTED], 1):
+        tokens += chance
+        if (gain := tokens - price * (costs[count] - costs[0])) > best:
+            best, width = gain, count
+    return best, width
 
 
 def _best_cut(chances: Sequence[float], rows: int, costs: Sequence[float], sunk: float) -> tuple[float, int]:
@@ -55,7 +85,10 @@ class Governor:
         self._costs = Costs()
         self._records: dict[tuple[str, str], _Record] = defaultdict(_Record)
         self._round, self._mark = 0, clock()
-        self._sunk = 0.0  # the cost of this round's drafting
+        self._free: _Round | None = None  # this round, were no drafter to run
+        self._sunk = 0.0  # the cost of this round's drafting, in plain steps
+        self._recent = (1.0, 1.0)  # a round's tokens for each row, and its cost in plain steps
+        self._recently_free = 1.0  # the speed that free drafts alone would have given
         self._catching_up = 0.0  # seconds, since the last pass of a drafter
         self._credit = 0.0  # seconds that probes may take
         self._outlooks: dict[str, _Outlook] = {}
@@ -71,6 +104,12 @@ class Governor:
         self._costs.resume(learnt)
         for rates in learnt.rates:
             self._records[rates.source, rates.kind].acceptance.resume(rates)
+
+    def adopt(self, drafter: str, depth: int) -> None:
+        """Its costs stay, since its shape is the same."""
+        self._depths[drafter], self._outlooks_for = min(depth, self._most), None
+        for key in [key for key in self._records if key[0].partition("+")[0] == drafter]:
+            del self._records[key]
 
     def _lap(self) -> float:
         before, self._mark = self._mark, self._clock()
@@ -94,13 +133,37 @@ class Governor:
         passes = []
         if best.speed <= _MARGIN:
             self.reason = f"{name} is parked on {rows[0].kind}: it would run at {best.speed:.2f}x plain"
-        elif best.speed > (free := self._weigh(rows)[0]):
+        elif self._adds(name, rows, free := self._weigh(rows)):
             self.reason = f"{name} drafts about {best.width} on {rows[0].kind}: {best.speed:.2f}x plain"
-            passes.append(Pass(name, best.depth))
+            passes.append(Pass(name, best.depth, spliced=True))
         else:
-            self.reason = f"free drafts give {free:.2f}x plain, and {name} would give {best.speed:.2f}x"
-            return []
+            self.reason = f"free drafts give {free.speed:.2f}x plain, and {name} would add too little to them"
         return passes + self._probe(rows, [other for other in self._depths if not passes or other != name])
+
+    @property
+    def _speed(self) -> float:
+        """Lately, in plain speeds: what a round's time would give if it were left to the next."""
+        return max(self._recent[0] / self._recent[1], _MARGIN)
+
+    def _adds(self, name: str, rows: Sequence[RequestStats], free: _Round) -> bool:
+        """Whether to run a drafter beside the free drafts.
+
+        Its average would not tell: where lookup is sure it has little to add, and where lookup is at a loss
+        it often is too.
+        """
+        outlook, self._free = self._outlooks[name], free
+        self._recently_free += (1 - _RECENT) * (free.speed - self._recently_free)
+        if rows[0].follow is None:
+            return outlook.speed > free.speed
+        lift, count = self._records[name, rows[0].kind].lifts.get(
+            bisect_right(_FREE_SPEEDS, free.speed), (0, 0)
+        )
+        if count < _LIFTS_TO_TRUST:
+            return 1.5 * outlook.speed > free.speed
+        load = load_of(rows)
+        cost = self._costs.drafting(name, load, outlook.depth)[outlook.depth] / self._costs.plain(load)
+        # The better lookup does, the more of the tokens that a drafter adds would have come cheaply anyway.
+        return lift > min(self._recently_free, _MOST_PRUDENCE) * self._speed * cost
 
     def _probe(self, rows: Sequence[RequestStats], parked: Sequence[str]) -> list[Pass]:
         if not parked:
@@ -153,7 +216,7 @@ class Governor:
         if done.probe:
             self._credit -= seconds + self._catching_up
         else:
-            self._sunk += seconds / self._costs.pace
+            self._sunk += seconds / self._costs.pace / self._costs.plain(load)
         self._catching_up, self._outlooks_for = 0.0, None
 
         # The outlook knows only fixed widths. See what the drafter's confidence adds to that.
@@ -174,38 +237,68 @@ class Governor:
             record.ran_at = self._round
             record.bonus += 0.05 * (min(cut / fixed, 1.5) - record.bonus)
 
-    def choose(self, rows: Sequence[RequestStats]) -> list[Choice]:
-        speed, choices = self._weigh(rows)
-        if not self._depths:
-            drafting = next((choice.draft for choice in choices if choice.width), None)
-            self.reason = (
-                f"{drafting.source} drafts: {speed:.2f}x plain" if drafting else "no draft would pay"
-            )
-        return choices
+        for row in rows:
+            self._splice(row)
+        if free := self._free:
+            both = self._weigh(rows, (done.drafter, LOOKUP, GRAMMAR))
+            gain = both.tokens - free.tokens - self._speed * (both.cost - free.cost)
+            lift, count = records[0].lifts.get(level := bisect_right(_FREE_SPEEDS, free.speed), (0.0, 0))
+            records[0].lifts[level] = lift + (gain - lift) * max(1 / (count + 1), 0.05), count + 1
 
-    def _weigh(self, rows: Sequence[RequestStats]) -> tuple[float, list[Choice]]:
-        """Each row's best draft, cut where the whole batch stops gaining; and the speed, in plain speeds."""
+    def _splice(self, row: RequestStats) -> None:
+        def rates(draft: Draft, position: int) -> float:
+            return self._records[draft.source, row.kind].acceptance.rate(draft, position)
+
+        if row.follow is not None:
+            found = next((draft for draft in row.drafts if draft.source == LOOKUP), None)
+            both = splice(row.drafts[-1], found, row.follow, rates, self._most)
+            if both.tokens:
+                both.usable = row.allows(both.tokens)
+                row.drafts.append(both)
+
+    def choose(self, rows: Sequence[RequestStats]) -> list[Choice]:
+        chosen = self._weigh(rows)
+        self._recent = (
+            _RECENT * self._recent[0] + (1 - _RECENT) * chosen.tokens,
+            _RECENT * self._recent[1] + (1 - _RECENT) * (chosen.cost + self._sunk),
+        )
+        if not self._depths:
+            drafting = next((choice.draft for choice in chosen.choices if choice.width), None)
+            self.reason = (
+                f"{drafting.source} drafts: {chosen.speed:.2f}x plain" if drafting else "no draft would pay"
+            )
+        return chosen.choices
+
+    def _weigh(self, rows: Sequence[RequestStats], sources: Collection[str] | None = None) -> _Round:
+        """Each row's best draft, cut where the whole batch stops gaining."""
         if not any(row.drafts for row in rows) or self._costs.plain_is_due(load := load_of(rows)):
-            return 1.0, [Choice(None, 0)] * len(rows)
+            return _Round(1.0, 1.0, [Choice(None, 0)] * len(rows))
         offers = [
-            [(d, self._records[d.source, row.kind].acceptance.chances(d, self._most)) for d in row.drafts]
+            [
+                (draft, self._records[draft.record, row.kind].acceptance.chances(draft, self._most))
+                for draft in row.drafts
+                if sources is None or draft.source in sources
+            ]
             for row in rows
         ]
         longest = sum(max((len(chances) for _, chances in offer), default=0) for offer in offers)
         costs = self._costs.verifying(load, min(longest, _MOST_DRAFTED))
+        price = self._speed * len(rows) / costs[0]
         best: list[tuple[Draft | None, list[float]]] = [
-            max(offer, key=lambda one: _best_cut(one[1], len(rows), costs, self._sunk), default=(None, []))
+            max(offer, key=lambda one: _paying_cut(one[1], costs, price), default=(None, []))
             for offer in offers
         ]
         merged = sorted(
             ((c, index) for index, (_, chances) in enumerate(best) for c in chances), reverse=True
         )
-        speed, total = _best_cut([chance for chance, _ in merged], len(rows), costs, self._sunk)
+        _, total = _paying_cut([chance for chance, _ in merged], costs, price)
         widths = [0] * len(rows)
         for _, index in merged[:total]:
             widths[index] += 1
         choices = [Choice(draft, width) for (draft, _), width in zip(best, widths, strict=True)]
-        return speed * costs[0] / len(rows), choices
+        return _Round(
+            1 + sum(chance for chance, _ in merged[:total]) / len(rows), costs[total] / costs[0], choices
+        )
 
     def verified(self, rows: Sequence[RequestStats], drafted: int | None) -> None:
         seconds = self._lap()
@@ -213,7 +306,7 @@ class Governor:
             self._costs.verified(load_of(rows), drafted, seconds)
         self.worked(seconds)
         self._round += 1
-        self._sunk = 0.0
+        self._sunk, self._free = 0.0, None
 
     def committed(self, row: RequestStats, tokens: Sequence[int], *, last: bool) -> None:
         for draft in row.drafts:
@@ -231,8 +324,8 @@ class Governor:
             bet.hits += 1
         if not (missed or last or bet.hits == len(bet.draft.tokens)):
             return False
-        record, staleness = self._records[bet.draft.source, bet.kind], 1.0
-        if bet.draft.source != LOOKUP:
+        record, staleness = self._records[bet.draft.record, bet.kind], 1.0
+        if bet.draft.source != LOOKUP and not bet.draft.groups:
             staleness = min(
                 max((self._round - record.scored_at) / 8, 1), 4
             )  # probes are few, so each counts more

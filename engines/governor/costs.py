@@ -16,6 +16,8 @@ from paceline.engines.governor.policy import RequestStats
 _PLAIN_EVERY = 256  # rounds; every width is judged against the plain step, so that must stay known
 _GUESSED_ROW = 0.05  # plain steps for one more token, until a width has been measured
 _GUESSED_DRAFT = 0.02  # likewise for each token of a drafter's pass
+_TRUST = 0.9
+_HOPE = 0.9
 SECOND_HAND = 3  # measurements that a cost from elsewhere counts as: it guides, and soon gives way
 
 
@@ -56,7 +58,8 @@ class Curve:
         for size in sizes:
             cell, below = self.cells[size], points[-1][1]
             doubt = 1 + (self.now - cell.at) / (10 * min(cell.count, 8) ** 3) if below else 1
-            points.append((size, below + max(believed[size] - below, 0) / doubt))
+            doubted = below + max(believed[size] - below, 0) / doubt
+            points.append((size, max(doubted, _TRUST * believed[size] * (cell.count > 1))))
         result = [base]
         for (low, start), (high, end) in pairwise(points):
             if low >= most:
@@ -65,7 +68,10 @@ class Curve:
         measured = points if base else points[1:]  # a drafter's pass has a fixed part
         slope = guessed_slope
         if len(measured) > 1:
-            slope = 0.7 * (measured[-1][1] - measured[0][1]) / (measured[-1][0] - measured[0][0])
+            # The first rows are nearly free, so the later ones tell more of what lies beyond.
+            size, value = measured[-1]
+            middle = max((point for point in measured if point[0] <= size / 2), default=measured[0])
+            slope = _HOPE * max((value - point[1]) / (size - point[0]) for point in (measured[0], middle))
         last = result[-1]
         return result + [last + slope * i for i in range(1, most - len(result) + 2)]
 

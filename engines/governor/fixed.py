@@ -10,9 +10,14 @@ _SURE_MATCH = 8  # a lookup match this long is taken instead of running the draf
 class FixedWidth:
     def __init__(self, width: int, drafter: str | None, depth: int, *, blind: bool) -> None:
         """`depth` is the most that the drafter can propose. `blind` is False under a confidence cut."""
-        self._width = width
-        self._passes = [Pass(drafter, min(width, depth), blind)] if drafter and width else []
+        self._width, self._blind = width, blind
+        self._passes: list[Pass] = []
         self.reason = f"fixed at {width} draft tokens"
+        if drafter:
+            self.adopt(drafter, depth)
+
+    def adopt(self, drafter: str, depth: int) -> None:
+        self._passes = [Pass(drafter, min(self._width, depth), self._blind)] if self._width and depth else []
 
     def plan(self, rows: Sequence[RequestStats]) -> list[Pass]:
         return [] if all(any(self._sure(draft) for draft in row.drafts) for row in rows) else self._passes

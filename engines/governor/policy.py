@@ -3,7 +3,7 @@
 A round calls `begin`, `plan`, `drafted` for each pass of the plan, `choose`, and `verified`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -15,10 +15,19 @@ GRAMMAR = "grammar"  # tokens that a grammar or a thinking budget forces
 class Draft:
     source: str  # a drafter's kind, LOOKUP or GRAMMAR
     tokens: list[int]
-    confidence: Sequence[float] = ()  # a drafter's own probability for each token
+    confidence: Sequence[float] = ()  # its source's own probability for each token
     match: int = 0  # lookup: how many tokens before the draft are the same
     recalled: bool = False  # lookup: found in an earlier answer
     usable: int = 2**30  # how many of the tokens the grammar and the caps allow
+    groups: Sequence[int] = ()  # of a draft that is spliced with lookup's: who proposed each token
+
+    @property
+    def record(self) -> str:
+        """The name under which its acceptance is learnt."""
+        return f"{self.source}+{LOOKUP}" if self.groups else self.source
+
+
+Follow = Callable[[Sequence[int]], Draft | None]  # lookup's draft, were these the next tokens
 
 
 @dataclass(slots=True)
@@ -40,6 +49,8 @@ class RequestStats:
     answered: int = 0  # tokens so far
     behind: dict[str, int] = field(default_factory=dict)  # tokens that each drafter has yet to take in
     drafts: list[Draft] = field(default_factory=list)  # on offer in this round
+    follow: Follow | None = None  # None where lookup is off
+    allows: Callable[[list[int]], int] = len  # how many tokens of a draft are worth verifying
     bets: list[Bet] = field(default_factory=list)
 
 
@@ -50,6 +61,7 @@ class Pass(NamedTuple):
     depth: int
     blind: bool = False  # all of it is verified, so the host need not wait for it
     probe: bool = False  # run to learn, although it is not expected to pay
+    spliced: bool = False  # with lookup's draft
 
 
 class Choice(NamedTuple):
@@ -61,6 +73,9 @@ class Policy(Protocol):
     reason: str  # the latest decision, in words
 
     def begin(self) -> None: ...
+
+    def adopt(self, drafter: str, depth: int) -> None:
+        """A drafter has new weights, or its first. It proposes at most `depth` tokens."""
 
     def plan(self, rows: Sequence[RequestStats]) -> list[Pass]:
         """The drafters to run, given the drafts that cost nothing."""

@@ -1,12 +1,14 @@
 """What each answer tries in a pass: gather drafts, and let the policy choose. Plain decoding has none."""
 
 from collections.abc import Callable
+from itertools import takewhile
 
 import mlx.core as mx
 import numpy as np
 
 from paceline.engines.drafters.base import Asking, Drafter
-from paceline.engines.governor import GRAMMAR, Draft, Pass
+from paceline.engines.drafters.learnt import LearntDrafter
+from paceline.engines.governor import GRAMMAR, LOOKUP, Draft, Pass
 from paceline.engines.loop.model import LoadedModel
 from paceline.engines.loop.sequence import Sequence
 from paceline.engines.loop.verifier import Trial, as_ints
@@ -17,7 +19,19 @@ _CONSTRAINED_RUN = 16  # the same inside a grammar, where lagging costs a pass f
 _BACKLOG = 32  # tokens; a drafter further behind catches up apart, so that its pass is timed alone
 _CATCH_UP_CHUNK = 2048
 _SLICE = 256  # tokens that a draft model reads between two rounds, so that no answer stalls for a long prompt
+_SURE = 0.95  # of a lookup token, for a drafter to go on from it and not from its own
 _DRAFTS_TO_JUDGE = 12  # before a pairing is doubted
+
+
+def _sure_of(drafts: list[Draft]) -> list[int]:
+    """The beginning of lookup's draft, as far as it is nearly certain."""
+    pairs = (
+        pair
+        for one in drafts
+        if one.source == LOOKUP
+        for pair in zip(one.tokens, one.confidence, strict=True)
+    )
+    return [token for token, _ in takewhile(lambda pair: pair[1] >= _SURE, pairs)]
 
 
 class Drafting:
@@ -27,9 +41,8 @@ class Drafting:
         self._engine, self._policy, self._emit, self._announce = engine, engine.policy, emit, announce
         self._drafters = {drafter.kind: drafter for drafter in engine.drafters}
         self._plain_run = 0
-        self._openings = {
-            kind: [0, 0] for kind in self._drafters
-        }  # first tokens right, and drafts; until judged
+        # First tokens right, and drafts; until judged. A learnt drafter is known to be the model's own.
+        self._openings = {one.kind: [0, 0] for one in engine.drafters if not isinstance(one, LearntDrafter)}
         self.reports: dict[str, DrafterReport] = {}
 
     def trials(self, sequences: list[Sequence], *, shared: bool) -> list[Trial]:
@@ -90,18 +103,19 @@ class Drafting:
             row.kind, row.context, row.remaining = sequence.kind, len(sequence.tokens), sequence.remaining
             row.answered = len(sequence.tokens) - len(sequence.prompt.tokens)
             row.behind = {kind: session.behind for kind, session in sequence.state.sessions.items()}
-            row.drafts = []
+            row.drafts, row.allows = [], sequence.allows
+            row.follow = sequence.lookup.propose if sequence.lookup else None
             if forced := sequence.constraint.forced():
                 self._offer(sequence, Draft(GRAMMAR, forced))
             if sequence.lookup is not None and (found := sequence.lookup.propose()):
                 self._offer(sequence, found)
 
     def _offer(self, sequence: Sequence, draft: Draft) -> None:
-        least = self._engine.spec.draft_min_probability
+        least = self._engine.spec.draft_min_probability * (draft.source != LOOKUP)
         sure = next(
             (index for index, value in enumerate(draft.confidence) if value < least), len(draft.tokens)
         )
-        draft.usable = min(sure, sequence.remaining - 1, sequence.constraint.allows(draft.tokens))
+        draft.usable = min(sure, sequence.allows(draft.tokens))
         sequence.row.drafts.append(draft)
 
     def _draft(self, sequences: list[Sequence], planned: Pass, shared: bool) -> list[Trial] | None:
@@ -112,6 +126,8 @@ class Drafting:
             for sequence in sequences
             if sequence.state is not None
         ]
+        for one, row in zip(asking, rows, strict=True):
+            one.session.lead = _sure_of(row.drafts) if planned.spliced else []
         if not drafter.taps and not self._read_on(drafter, asking, shared):
             return None
         self._catch_up(drafter, asking, tuple(sequence.id for sequence in sequences))
@@ -178,9 +194,10 @@ class Drafting:
             report.accepted += event.accepted
         if not self._openings:
             return
-        right = {draft.source: draft.tokens[0] == event.tokens[0] for draft in trial.sequence.row.drafts}
+        own = [draft for draft in trial.sequence.row.drafts if not draft.groups]
+        right = {draft.source: draft.tokens[0] == event.tokens[0] for draft in own}
         if event.drafter is not None:
-            right[event.drafter] = event.accepted > 0
+            right.setdefault(event.drafter, event.accepted > 0)
         for kind in right.keys() & self._openings.keys():
             tally = self._openings[kind]
             tally[:] = tally[0] + right[kind], tally[1] + 1

@@ -93,6 +93,12 @@ class Sequence:
         phase = "thinking" if self.constraint.thinking else "tools" if self.request.has_tools else "prose"
         return f"sampled {phase}" if self.request.sampling.temperature else phase
 
+    def allows(self, draft: list[int]) -> int:
+        """How much of a draft is worth verifying. The model gives the answer's last token by itself."""
+        stops = self.request.stop_tokens
+        end = next((index for index, token in enumerate(draft) if token in stops), len(draft))
+        return min(end, self.remaining - 1, self.constraint.allows(draft))
+
     def commit(self, tokens: list[int]) -> list[int]:
         """Appends the tokens as far as the answer goes on, and returns those."""
         tokens = tokens[: self.remaining]

@@ -88,8 +88,8 @@ def test_each_row_of_a_batch_gets_its_own_width():
     rows = [RequestStats(), RequestStats(), RequestStats()]
     for _ in range(2):
         governor.verified(rows, 0)
-    rows[0].drafts = [Draft(LOOKUP, [1] * 40, match=50)]
-    rows[1].drafts = [Draft(LOOKUP, [1] * 40, match=1), Draft(GRAMMAR, [2] * 3)]
+    rows[0].drafts = [Draft(LOOKUP, [1] * 40, [0.98] * 40)]
+    rows[1].drafts = [Draft(LOOKUP, [1] * 40, [0.15] * 40), Draft(GRAMMAR, [2] * 3)]
     copying, forced, plain = governor.choose(rows)
     assert copying.width > 10
     assert (forced.draft.source, forced.width, plain.width) == (GRAMMAR, 3, 0)

@@ -1,7 +1,10 @@
+from itertools import pairwise
+
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.engines.drafters.lookup import LONGEST_DRAFT, Answers, Lookup
+from paceline.engines.drafters.lookup import LONGEST_DRAFT, STORED_TOKENS, Answers, Lookup
 from tests.engines.harness import Rig, request
 
 TOKENS = st.sampled_from([0, 1, 0xD800, 248_319])
@@ -16,7 +19,7 @@ def longest_by_hand(tokens):
 
 
 @given(st.lists(st.lists(TOKENS, min_size=1, max_size=4), min_size=1, max_size=14))
-def test_always_follows_a_longest_match(rounds):
+def test_finds_the_longest_match_and_drafts_what_has_followed(rounds):
     tokens, lookup = list(rounds[0]), Lookup(rounds[0], None)
     for more in rounds[1:]:
         tokens += more
@@ -24,12 +27,13 @@ def test_always_follows_a_longest_match(rounds):
         draft, size = lookup.propose(), longest_by_hand(tokens)
         assert (draft.match if draft else 0) == size
         if draft:
-            wanted = [*tokens[-size:], draft.tokens[0]]
-            assert any(tokens[at : at + size + 1] == wanted for at in range(len(tokens)))
+            assert (tokens[-1], draft.tokens[0]) in pairwise(tokens)
+            assert all(0 < chance <= 1 for chance in draft.confidence)
+        assert lookup.propose(more) == Lookup(tokens + more, None).propose()
 
 
 def test_a_repetition_is_drafted_past_the_present():
-    assert Lookup([9, 1, 2, 1, 2], None).propose().tokens == ([1, 2] * 40)[:LONGEST_DRAFT]
+    assert Lookup([9, *[1, 2] * 20], None).propose().tokens == ([1, 2] * 40)[:LONGEST_DRAFT]
 
 
 def test_recalls_an_earlier_answer_up_to_its_end():
@@ -45,9 +49,18 @@ def test_recalls_an_earlier_answer_up_to_its_end():
 
 def test_the_store_is_bounded():
     answers = Answers()
-    for _ in range(300):
-        answers.add("x" * 1000)
-    assert len(answers.text) <= 2**16
+    answers.add([np.arange(1000, dtype=np.int32)] * 300)
+    assert len(answers.tokens) < STORED_TOKENS + 1000
+    assert Lookup([5, 6, 7], answers).propose().tokens[:3] == [8, 9, 10]
+
+
+def test_follows_the_most_frequent_continuation_and_not_the_latest():
+    answers = Answers()
+    answers.add(np.array([1, 2, 3, *rest], np.int32) for rest in ([4, 7], [4, 8], [4, 8], [5, 9]))
+    draft = Lookup([1, 2, 3], answers).propose()
+    assert draft.tokens == [4, 8]
+    answers.add([np.array([1, 2, 3, 4, 8], np.int32)] * 200)
+    assert Lookup([1, 2, 3], answers).propose().confidence[0] > 0.95 > draft.confidence[0]
 
 
 def test_a_repeated_request_is_drafted_unless_it_opts_out(tiny):
