@@ -107,10 +107,11 @@ class Footprint:
         int  # the interpreter, its libraries, freed buffers, one pass, and what a backend adds to weights
     )
     state: StateSize  # of each request, drafters included
+    learning: int = 0  # see `config.learning`
 
     @property
     def fixed(self) -> int:
-        return self.weights + self.drafters + self.process
+        return self.weights + self.drafters + self.process + self.learning
 
 
 def footprint(model: Checkpoint, drafters: Sequence[Checkpoint], options: ModelOptions) -> Footprint:

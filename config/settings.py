@@ -123,6 +123,8 @@ class ModelOptions(Defaults):
     idle_unload_s: NonNegativeFloat = 0  # 0 is never
     record_requests: bool = False  # for `paceline train`
     record_bytes: Bytes = 2**28
+    learn: bool = False  # it keeps prompts and answers on disk
+    learn_bytes: Bytes = 2**31
 
     @property
     def cache_bits(self) -> KvBits:
@@ -186,6 +188,7 @@ class Settings(ModelOptions):
     load_wait_s: PositiveFloat = 600  # that a request waits for other models to make room
     disk_cache_dir: Folder | None = None  # None is `cache` under `home`
     disk_cache_bytes: Bytes = 2**33
+    learn_idle_s: NonNegativeFloat = 5  # without a request, before training begins or goes on
 
     host: Name = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)  # 0 is any free one

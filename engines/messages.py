@@ -5,6 +5,9 @@ Its first command is `Load`; it answers with `Progress` until `Ready` or `LoadFa
 the socket closes. Each request then gets `Started`, any number of `Tokens`, and `Finished`, or a
 `Failed` at any point; a cancelled request gets nothing more.
 
+With `Learn` as its first command, the process takes one lesson instead. It sends `Progress`, and `LoadFailed`
+if that fails, and then exits.
+
 On the wire a frame is a 4-byte big-endian length and a MessagePack body: one `Command` towards the
 worker, a list of `Event` from it.
 """
@@ -26,6 +29,12 @@ class DrafterSpec(Struct, frozen=True, kw_only=True):
     name: str  # as the user gave it, for messages
     path: str  # a folder or a .gguf file
     kind: str | None = None  # what the user says it is; the checkpoint must agree
+
+
+class LearningSpec(Struct, frozen=True, kw_only=True):
+    folder: str  # of the model's name
+    kept_bytes: int  # on disk, of answers
+    memory_bytes: int  # that the plan has set aside
 
 
 class EngineSpec(Struct, frozen=True, kw_only=True):
@@ -58,6 +67,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     disk_cache_dir: str | None = None  # shared by all models
     disk_cache_bytes: int = 2**33
     tuning_dir: str | None = None  # for what is learnt about this machine; shared by all models
+    learning: LearningSpec | None = None
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -121,6 +131,25 @@ class Request(Struct, frozen=True, kw_only=True):
 
 class Load(Struct, tag=True):
     spec: EngineSpec
+
+
+class Course(Struct, frozen=True, kw_only=True):
+    """What a model's lessons train."""
+
+    folder: str  # its parent holds the answers
+    kind: str
+    start: str | None  # the drafter that it began with, or the model that holds that
+    taps: tuple[int, ...]
+    context: int  # tokens that are kept before an answer
+
+
+class Learn(Struct, tag=True):
+    spec: EngineSpec
+    course: Course
+
+
+class Review(Struct, tag=True):
+    """A lesson has ended. The worker answers with `Learning`, once it is idle."""
 
 
 class Submit(Struct, tag=True):
@@ -241,9 +270,34 @@ class Report(Struct, tag=True, kw_only=True):
     governor: str  # its latest choice and the reason, in words
 
 
-Command = Load | Submit | Cancel
+class LessonResult(Struct, frozen=True, kw_only=True):
+    time: str  # of its end
+    seconds: int  # of training
+    answers: int  # trained on
+    held_out: int  # the latest answers that no lesson trains on; the next three are tokens per round on them
+    candidate: float
+    before: float  # of the drafter that was in service
+    lookup: float
+    adopted: bool
+
+
+class Learning(Struct, tag=True, kw_only=True):
+    """After `Ready`, after each answer that is kept, and after `Review`."""
+
+    folder: str | None  # None if it can keep nothing
+    course: Course | None  # None if it can train nothing
+    answers: int
+    tokens: int
+    nbytes: int
+    due: bool  # a lesson would have something to learn
+    drafter: str | None  # the folder of the learnt drafter in service
+    count: int  # of all lessons
+    lessons: list[LessonResult]  # the latest
+
+
+Command = Load | Learn | Review | Submit | Cancel
 RequestEvent = Started | Prefilled | Tokens | Finished | Failed
-Event = Progress | Ready | LoadFailed | Notice | Report | RequestEvent
+Event = Progress | Ready | LoadFailed | Notice | Report | Learning | RequestEvent
 
 _encoder = msgspec.msgpack.Encoder()
 _commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)

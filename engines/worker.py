@@ -18,7 +18,18 @@ import time
 from collections.abc import Callable
 
 from paceline.engines import messages
-from paceline.engines.messages import Cancel, Command, Event, Load, LoadFailed, Notice, Progress, Submit
+from paceline.engines.messages import (
+    Cancel,
+    Command,
+    Event,
+    Learn,
+    Load,
+    LoadFailed,
+    Notice,
+    Progress,
+    Review,
+    Submit,
+)
 
 _REPORT_S = 1.0
 _REMEMBER_IDLE_S, _REMEMBER_BUSY_S = 5.0, 60.0  # between savings of what the governor has learnt
@@ -60,6 +71,15 @@ class Channel:
             self._socket.sendall(messages.frame(events))
 
 
+def learn(channel: Channel, command: Learn) -> None:
+    from paceline.engines.learning.lesson import take_lesson
+
+    os.nice(19)
+    gc.enable()
+    if failure := take_lesson(command.spec, command.course, lambda stage: channel.send([Progress(stage)])):
+        channel.send([LoadFailed(failure)])
+
+
 def serve(channel: Channel) -> None:
     # Imported here, so that the channel is already watching for the parent's end.
     from paceline.engines.loop.embedding import Embedder
@@ -69,13 +89,16 @@ def serve(channel: Channel) -> None:
 
     if (load := channel.commands.get()) is None:
         return
+    if isinstance(load, Learn):
+        learn(channel, load)
+        return
     assert isinstance(load, Load)
 
     def progress(stage: str) -> None:
         channel.send([Progress(stage)])
 
     scheduler: Scheduler | Embedder
-    disk = remember = None
+    disk = remember = keeper = None
     try:
         if load.spec.embeds:
             scheduler = Embedder(load.spec, channel.send, progress)
@@ -84,6 +107,7 @@ def serve(channel: Channel) -> None:
             engine, ready = load_engine(load.spec, progress, lambda text: channel.send([Notice(text)]))
             scheduler = Scheduler(engine, channel.send, _GATHER_S)
             disk, remember = engine.cache.disk if engine.cache else None, engine.remember
+            keeper = engine.keeper
     except LoadError as error:
         channel.send([LoadFailed(f"{load.spec.model_id} cannot be loaded: {error}")])
         return
@@ -91,18 +115,25 @@ def serve(channel: Channel) -> None:
     gc.enable()
     channel.written = (lambda: disk.written) if disk else None
     channel.ready = True
-    channel.send([ready])
+    channel.send([ready, keeper.status()] if keeper else [ready])
+    if keeper:
+        keeper.report = lambda status: channel.send([status])
 
-    reported, remembered = 0.0, time.monotonic()
+    reported, remembered, unreviewed = 0.0, time.monotonic(), False
     while True:
         if scheduler.busy and channel.commands.empty():
             scheduler.step()
+        elif keeper and unreviewed and channel.commands.empty():
+            unreviewed = not keeper.review(engine, lambda: not channel.commands.empty())
+            continue
         else:
             match channel.commands.get():
                 case Submit(request):
                     scheduler.submit(request)
                 case Cancel(name):
                     scheduler.cancel(name)
+                case Review():
+                    unreviewed = True
                 case None:
                     break
         if not scheduler.busy or time.monotonic() - reported > _REPORT_S:
@@ -115,6 +146,8 @@ def serve(channel: Channel) -> None:
                 remembered = reported
     if remember and reported:
         remember()
+    if keeper:
+        keeper.wait()
     if disk and isinstance(scheduler, Scheduler):
         scheduler.cancel_all()
         disk.wait()

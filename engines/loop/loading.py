@@ -31,6 +31,7 @@ from paceline.engines.warmup.rehearsal import reading_cost, rehearse
 from paceline.engines.warmup.tuning import narrowed, tune
 
 _ARITHMETIC = 2  # raised when the same weights and settings come to give other keys and values
+_RATES = 2  # raised when what the governor remembers of acceptance comes to mean something else
 _DETERMINISTIC_WIDTH = 4
 _USUAL_TOKENS = 4096  # of a request, for sharing the prefix cache's memory with a draft model
 _PLAN_MARGIN = 1.05  # the plan is an estimate from the checkpoint's headers
@@ -44,7 +45,7 @@ Say = Callable[[str], None]
 def _policy(spec: EngineSpec, drafters: list[Drafter], scorer: Drafter | None, warn: Say) -> Policy:
     """At a fixed width nothing could choose between drafters, so all but the first are removed."""
     if spec.draft_tokens is None and not spec.deterministic:
-        depths = {drafter.kind: drafter.depth for drafter in drafters}
+        depths = {drafter.kind: drafter.depth for drafter in drafters if drafter.depth}
         return Governor(depths, spec.draft_max_tokens or LONGEST_DRAFT, time.perf_counter)
     width = spec.draft_max_tokens or _DETERMINISTIC_WIDTH if spec.draft_tokens is None else spec.draft_tokens
     if spec.draft_max_tokens is not None and width > spec.draft_max_tokens:
@@ -57,7 +58,7 @@ def _policy(spec: EngineSpec, drafters: list[Drafter], scorer: Drafter | None, w
         warn(f"the drafter {drafters.pop().name} is not used at a fixed width of {width}{but}")
     if not drafters:
         return FixedWidth(width, None, 0, blind=True)
-    if width > drafters[0].depth:
+    if width > drafters[0].depth > 0:
         warn(f"{drafters[0].name} drafts at most {drafters[0].depth} tokens, not {width}")
     return FixedWidth(width, drafters[0].kind, drafters[0].depth, blind=not spec.draft_min_probability)
 
@@ -121,7 +122,8 @@ def warm_up(engine: LoadedModel, progress: Say, notify: Say) -> None:
         rehearse(engine, widest, progress, timed=False)
         return
     identities = sorted(drafter.identity for drafter in engine.drafters)
-    notebook = Notebook(spec, engine.target, Learnt, notify, identities, spec.threads or os.cpu_count())
+    about = (identities, spec.threads or os.cpu_count(), _RATES)
+    notebook = Notebook(spec, engine.target, Learnt, notify, *about)
     known = notebook.read()
     first = rehearse(engine, widest, progress, timed=known is None)
     learnt = known or first
@@ -167,19 +169,27 @@ def load_engine(spec: EngineSpec, progress: Say, notify: Say) -> tuple[LoadedMod
         )
     spec = narrowed(spec, tuning)
     drafters = load_drafters(spec, target, progress, warn)
+    keeper = None
+    if spec.learning:
+        from paceline.engines.learning.keeper import Keeper  # few need the training code
+
+        progress("reading what it has learnt")
+        keeper = Keeper(spec, target, drafters, warn, notify)
     scorer = _scorer(spec, drafters, warn)
     policy = _policy(spec, drafters, scorer, warn)
     looks_up = Feature.LOOKUP not in spec.disabled and spec.draft_tokens != 0
     cache = _cache(spec, target, drafters, notify)
     engine = LoadedModel(
-        spec, target, drafters, policy, Answers() if looks_up else None, cache, tuning, scorer
+        spec, target, drafters, policy, Answers() if looks_up else None, cache, tuning, scorer, keeper
     )
+    if keeper and engine.answers:
+        keeper.recall(engine.answers)
 
     weight_bytes = target.weight_bytes + sum(one.weight_bytes for one in {*drafters, scorer} if one)
     limit_memory(spec, backend, weight_bytes, warn)
     progress("running a first round")
     warm_up(engine, progress, notify)
-    kinds = tuple(drafter.kind for drafter in drafters)
+    kinds = tuple(drafter.kind for drafter in drafters if drafter.depth)
     return engine, Ready(
         engine="+".join(sorted(kinds)) or "plain",
         drafters=kinds + (LOOKUP,) * looks_up,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from paceline.config.drafters import DRAFT_MODEL
 from paceline.config.footprint import StateSize
@@ -16,6 +16,9 @@ from paceline.engines.governor import Policy
 from paceline.engines.messages import EngineSpec
 from paceline.engines.models.target import Target
 from paceline.engines.warmup.tuning import Tuning
+
+if TYPE_CHECKING:
+    from paceline.engines.learning.keeper import Keeper
 
 
 def draft_model_in(drafters: list[Drafter]) -> DraftModel | None:
@@ -32,6 +35,7 @@ class LoadedModel:
     cache: PrefixCache | None
     tuning: Tuning | None = None  # on a GPU
     scorer: DraftModel | None = None  # for sparse prefill; it need not be among the drafters
+    keeper: "Keeper | None" = None  # with `learn`
     token_s: float = 0.05  # to prefill a token, as last measured
     remember: Callable[[], None] = lambda: None  # saves what the governor has learnt
 

@@ -337,6 +337,8 @@ class Scheduler:
         self._sequences.remove(sequence)
         self._running = [one for one in self._running if one is not sequence]
         self._until_arranging = 0
+        if self._engine.keeper is not None and not isinstance(sequence.outcome, RequestError):
+            self._engine.keeper.keep(sequence)
         self._release(sequence)
         if sequence.lookup is not None:
             sequence.lookup.remember(len(sequence.prompt.tokens))

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import mlx.core as mx
+from mlx import nn
 
 from paceline.config.packing import KvBits, kv_settings
 from paceline.engines.backends.protocol import Backend, Module, Running
@@ -72,6 +74,24 @@ def sketch_ends(source: Source) -> Ends | None:
     widen_experts(source.language)
     with _running_it():
         return dissect(source).ends()
+
+
+def load_ends(path: Path, backend: Backend) -> Ends:
+    """The embedding and the head, without reading any layer."""
+    source = open_source(path)
+
+    with _running_it(), backend.adopt(nn.Module())():
+        widen_experts(source.language)
+        source.settle_positions()
+        anatomy = dissect(source)
+        if anatomy.embedding is None or anatomy.head is None or anatomy.width is None:
+            raise LoadError("the model's architecture gives no hidden states")
+        for name, module in source.language.named_modules():
+            if module is anatomy.embedding or module is anatomy.head[0]:
+                if source.unread:  # that puts another module in its place
+                    source.unread.fill(module, backend)
+                backend.adopt(dict(source.language.named_modules())[name])
+        return cast(Ends, dissect(source).ends())
 
 
 def load_target(

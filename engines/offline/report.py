@@ -52,6 +52,7 @@ def measure_ours(spec: EngineSpec) -> dict[str, Any]:
     from paceline.engines.warmup.notebook import machine
 
     spec = msgspec.structs.replace(spec, tuning_dir=None, disk_cache_dir=None, draft_tokens=0, drafters=())
+    spec = msgspec.structs.replace(spec, learning=None)
     began = time.perf_counter()
     engine, ready = load_engine(spec, lambda _: None, lambda _: None)
     loaded = time.perf_counter() - began

@@ -81,9 +81,9 @@ def rehearse(engine: LoadedModel, widest: int, progress: Callable[[str], None], 
     on_gpu = gpu is not None
     again = [*dict.fromkeys(min(width, widest) for width in _TIMED)] if timed and on_gpu else []
     rows = max([widest + 1, *gpu.ways.affine_rows]) if gpu else 0  # a batch meets those without any draft
-    widths = [*range(rows), *again] if on_gpu else [min(2, widest) * bool(engine.drafters)]
-    script = _Script(widths, {drafter.kind: drafter.depth for drafter in engine.drafters})
-    stage = replace(engine, policy=script, cache=None, answers=None, token_s=1e-9)
+    depths = {drafter.kind: drafter.depth for drafter in engine.drafters if drafter.depth}
+    script = _Script([*range(rows), *again] if on_gpu else [min(2, widest) * bool(depths)], depths)
+    stage = replace(engine, policy=script, cache=None, answers=None, keeper=None, token_s=1e-9)
     events: list[Event] = []
     scheduler, size = Scheduler(stage, events.extend), _PROMPT if on_gpu else 4
     prompt = [40 + at % 61 for at in range(max(1, min(size, engine.spec.max_context // 2)))]

@@ -22,6 +22,7 @@ COMMANDS = [
     "bench",
     "eval",
     "train",
+    "forget",
     "quantize",
 ]
 _JOBS = {"pull", "bench", "eval", "train", "quantize"}  # that may run for hours with nobody at the keyboard

@@ -43,6 +43,13 @@ def serve(
     draft_tokens: Annotated[
         str | None, Option(metavar="auto|N", help="Tokens drafted a round. Default: auto, by measured speed.")
     ] = None,
+    learn: Annotated[
+        bool | None,
+        Option(
+            "--learn/--no-learn",
+            help="Train a drafter on your traffic while idle. It keeps prompts and answers on disk.",
+        ),
+    ] = None,
     sparse_prefill: Annotated[
         bool | None,
         Option(
@@ -118,6 +125,7 @@ def serve(
     log_level: Annotated[str | None, Option(metavar="LEVEL", help="debug, info, warning or error.")] = None,
     parent: Annotated[int | None, Option(hidden=True, help="Exit when this parent process does.")] = None,
     alone: Annotated[bool, Option("--alone", hidden=True, help="Leave out the other models.")] = False,
+    keep_nothing: Annotated[bool, Option("--keep-nothing", hidden=True, help="For a benchmark.")] = False,
 ) -> None:
     """Serve models over OpenAI's API.
 
@@ -128,7 +136,7 @@ def serve(
     from paceline.server.listener import allow_many_connections, answering_503, listen, url_of
     from paceline.server.pool import Pool, hub
     from paceline.server.pool.catalog import Catalog
-    from paceline.server.pool.sections import only_default
+    from paceline.server.pool.sections import keeping_nothing, only_default
     from paceline.server.pool.templates import check_templates
 
     if model and len(model) > 1:
@@ -139,6 +147,10 @@ def serve(
     settings = load_settings(flags | {"model": model[0] if model else None}, config)
     if alone:
         settings = only_default(settings)
+    if keep_nothing:
+        if learn:
+            raise ConfigError("A benchmark's own server does not learn. Give --url of one that has learnt")
+        settings = keeping_nothing(settings)
     check_templates(settings)
     logging.getLogger("paceline").setLevel(settings.log_level.upper())
     if settings.log_level == "debug":

@@ -53,6 +53,7 @@ def _target(settings: "Settings", model: str, budget: int) -> tuple["Served", "E
 
     names = {model, settings.model, locations.model_id(model), UNNAMED_MODELS}
     unset = {"draft_model": (), "draft_kind": None, "draft_tokens": "auto", "deterministic": False}
+    unset |= {"learn": False}
     own = {
         name: section.model_copy(update=unset)
         for name, section in settings.models.items()
@@ -126,7 +127,7 @@ def train(
     from paceline.cli.train_report import Display, report
     from paceline.config.load import load_settings
     from paceline.config.settings import Defaults
-    from paceline.engines.offline.training.job import Job, TrainingError
+    from paceline.engines.offline.training.job import RunJob, TrainingError
     from paceline.server.chat.recording import recording_path
     from paceline.server.errors import ApiError
     from paceline.server.pool import hub
@@ -148,7 +149,7 @@ def train(
             f"there is no --data, and no recording at {recording}. "
             "To make one, serve with record_requests = true"
         )
-    job = Job(
+    job = RunJob(
         spec=spec,
         kind=kind.value,
         output=output,

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from paceline.cli.measuring import show
-from paceline.engines.offline.training.job import Job, Outcome, Stopped
+from paceline.engines.offline.training.job import Outcome, RunJob, Stopped
 
 _LOG_EVERY_S = 30
 _NOTICEABLE = 1.01  # a ratio of tokens per round
@@ -71,7 +71,7 @@ class Display:
             self._logged = time.monotonic()
 
 
-def report(outcome: Outcome, job: Job, command: str) -> None:
+def report(outcome: Outcome, job: RunJob, command: str) -> None:
     scores = sorted(outcome.scores, key=lambda score: score.group)
     rows = [
         score.group._asdict() | {k: v for k, v in asdict(score).items() if k != "group"} for score in scores

@@ -149,8 +149,7 @@ class ServerGroup:
         scratch, key = tempfile.mkdtemp(prefix="paceline-bench-"), secrets.token_hex(16)
         env = os.environ | private_settings(key)
         env |= {"PACELINE_DISK_CACHE_DIR": scratch, "PACELINE_LOG_LEVEL": "warning"}
-        env["PACELINE_RECORD_REQUESTS"] = "false"  # a drafter must not be trained on what measures it
-        ours = (*PACELINE, "serve", "--alone")
+        ours = (*PACELINE, "serve", "--alone", "--keep-nothing")
         program = (sys.executable, "-m", "mlx_lm", "server") if variant.mlx_lm else ours
         flags = ("--model", str(variant.model), *variant.flags, "--host", "127.0.0.1", "--port", str(port))
 

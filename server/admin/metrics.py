@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -9,6 +10,8 @@ from prometheus_client.registry import Collector
 
 from paceline.server.admin.counters import BOUNDS_S
 from paceline.server.admin.stats import Stats, worker_bytes
+from paceline.server.pool.status import learning_status
+from paceline.server.pool.tutor import Activity
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 COUNTS = {
@@ -26,6 +29,11 @@ DRAFTS = {
 TIMES = {
     "first_token": ("first_token_seconds", "From a request's arrival to its first token."),
     "duration": ("request_seconds", "From a request's arrival to its end."),
+}
+KEPT = {
+    "answers": "Answers that are kept to learn from.",
+    "tokens": "Tokens in the answers that are kept.",
+    "bytes": "Disk taken by the answers that are kept.",
 }
 Samples = dict[tuple[str, ...], float]
 
@@ -47,6 +55,7 @@ class _Scrape(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
         yield from self._workers()
+        yield from self._learning()
 
     def _requests(self) -> Iterator[Metric]:
         models = self._models.items()
@@ -84,6 +93,24 @@ class _Scrape(Collector):
         samples = {(m,): worker.report.prefix_cache_bytes if worker.report else 0 for m, worker in workers}
         yield _family(GaugeMetricFamily, "prefix_cache_bytes", "The prefix cache in memory.", samples)
         yield GaugeMetricFamily("paceline_memory_budget_bytes", "For all workers together.", pool.budget)
+
+    def _learning(self) -> Iterator[Metric]:
+        pool = self._stats.pool
+        models = [(slot.id, own) for slot in pool.slots() if (own := learning_status(pool, slot.supervisor))]
+        for key, text in KEPT.items():
+            yield _family(
+                GaugeMetricFamily, f"learning_{key}", text, {(m,): getattr(own, key) for m, own in models}
+            )
+        samples: Samples = {(m,): own.lesson_count for m, own in models}
+        yield _family(CounterMetricFamily, "learning_lessons", "Lessons that have ended.", samples)
+        samples = {(m, name): own.activity == name for m, own in models for name in get_args(Activity)}
+        yield _family(GaugeMetricFamily, "learning_activity", "1 for what it is doing.", samples, "activity")
+        samples = {}
+        for model, last in ((m, own.lessons[-1]) for m, own in models if own.lessons):
+            samples[model, "drafter"] = last.candidate if last.adopted else last.before
+            samples[model, "lookup"] = last.lookup
+        text = "On held-out answers, at the last lesson."
+        yield _family(GaugeMetricFamily, "learning_tokens_per_round", text, samples, "source")
 
 
 def exposition(stats: Stats) -> bytes:

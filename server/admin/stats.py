@@ -59,6 +59,9 @@ class Stats:
 
     def read(self, counters: Sequence[Counters]) -> Reading:
         workers = sum(worker_bytes(slot) for slot in self.pool.slots())
+        workers += sum(
+            _resident(pid) for slot in self.pool.slots() if (pid := self.pool.tutor.pid(slot.supervisor))
+        )
         return Reading(
             at=time.monotonic(),
             output_tokens=sum(c.output_tokens for c in counters),

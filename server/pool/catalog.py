@@ -149,7 +149,7 @@ class Catalog:
 
     def suggestion(self, entry: Entry) -> str | None:
         """What `--draft-model auto` would find, unless it has looked already. Blocks."""
-        if any(note.startswith("draft_model=auto") for note in entry.notes):
+        if entry.learns or any(note.startswith("draft_model=auto") for note in entry.notes):
             return None
         return self._finder.suggestion(entry.id, entry.checkpoint, entry.options)
 
@@ -332,9 +332,10 @@ class Catalog:
 
         entry = make(drafters)
         unsaid = not drafters and "draft_model" not in section.given()
-        if AUTO in options.draft_model or (unsaid and self._settings.draft_model == (AUTO,)):
-            fetch = self._fetch if downloads else None
-            return with_drafter(entry, lambda more: make(drafters | more), self._finder, self._budget, fetch)
+        auto = AUTO in options.draft_model or (unsaid and self._settings.draft_model == (AUTO,))
+        if auto or (unsaid and entry.learns):
+            fetch, paired = self._fetch if downloads else None, lambda more: make(drafters | more)
+            return with_drafter(entry, paired, self._finder, self._budget, fetch, to_learn=not auto)
         if self._unasked in drafters and entry.plan.least > self._budget:
             log.warning("The default model runs without its drafter: both do not fit in memory")
             plain = section.model_copy(update={"draft_model": ()})

@@ -8,11 +8,13 @@ from paceline.config.checkpoint import Checkpoint, CheckpointError, read_checkpo
 from paceline.config.drafters import KINDS, kind_named, settings_of
 from paceline.config.features import Feature
 from paceline.config.files import Stamp, stamp
-from paceline.config.footprint import footprint
+from paceline.config.footprint import Footprint, footprint
 from paceline.config.gguf.file_names import drafter_near
+from paceline.config.learning import learnt_folder
 from paceline.config.settings import ModelSettings, Settings
-from paceline.engines.messages import DrafterSpec, EngineSpec
+from paceline.engines.messages import DrafterSpec, EngineSpec, LearningSpec
 from paceline.server.pool import templates
+from paceline.server.pool.learning_plan import why_not_learn, with_learning
 from paceline.server.pool.memory import Plan, plan
 from paceline.server.pool.origin import Origin
 
@@ -30,6 +32,7 @@ class Entry:
     stamp: Stamp  # of the checkpoint, from before it was read
     companions: dict[Path, Stamp]  # the files of its drafters and its vision tower
     origin: Origin
+    learns: bool = False
     pairing: str = ""  # what `draft_model = "auto"` chose, and why
 
     def replaced(self) -> bool:
@@ -60,6 +63,11 @@ class Entry:
     ) -> EngineSpec:
         options = self.options
         on_disk = Feature.DISK_CACHE not in options.disable and settings.disk_cache_bytes > 0
+        learning = LearningSpec(
+            folder=str(learnt_folder(settings.home, self.id)),
+            kept_bytes=options.learn_bytes,
+            memory_bytes=memory.footprint.learning,
+        )
         return EngineSpec(
             model_id=self.id,
             path=str(self.checkpoint.path),
@@ -81,13 +89,14 @@ class Entry:
             deterministic=options.deterministic,
             wired_memory=options.wired_memory,
             caution=caution,
-            memory_bytes=memory.total,
+            memory_bytes=memory.total - memory.footprint.learning,
             threads=options.threads,
             request_bytes=memory.requests,
             prefix_cache_bytes=memory.prefix_cache,
             disk_cache_dir=str(settings.disk_cache_dir or settings.home / "cache") if on_disk else None,
             disk_cache_bytes=settings.disk_cache_bytes,
             tuning_dir=str(settings.home / "tuning"),
+            learning=learning if self.learns else None,
         )
 
 
@@ -120,9 +129,13 @@ def make_entry(
     used = [one for one in readable if one.as_drafter and one.as_drafter.name not in options.disable]
     kinds = {one.as_drafter.name for one in used if one.as_drafter} | inside
     cached = Feature.PREFIX_CACHE not in options.disable and not (options.deterministic or checkpoint.embeds)
-    memory = plan(
-        footprint(checkpoint, used, options), options, checkpoint.context, budget, alone=alone, cached=cached
-    )
+
+    def planned(size: Footprint) -> Plan:
+        return plan(size, options, checkpoint.context, budget, alone=alone, cached=cached)
+
+    memory, of_learning = planned(footprint(checkpoint, used, options)), why_not_learn(checkpoint, options)
+    if learns := options.learn and checkpoint.task == "chat" and not of_learning:
+        memory = with_learning(memory, planned, checkpoint, used, options, budget)
     return Entry(
         id=name,
         checkpoint=checkpoint,
@@ -132,11 +145,19 @@ def make_entry(
         ),
         drafter_kinds=frozenset(kinds - set(options.disable)),
         plan=memory,
-        notes=(*_notes(checkpoint, options, memory, cached), *origin.notes, *of_text, *of_tower, *of_drafter),
+        notes=(
+            *_notes(checkpoint, options, memory, cached),
+            *origin.notes,
+            *of_text,
+            *of_tower,
+            *of_drafter,
+            *of_learning,
+        ),
         thinks=templates.thinks(checkpoint, options.chat_template),
         stamp=files,
         companions=companions,
         origin=origin,
+        learns=learns,
     )
 
 
@@ -174,7 +195,7 @@ def _notes(checkpoint: Checkpoint, options: ModelSettings, memory: Plan, cached:
             notes.append("max_parallel has no effect: batching is disabled")
     if options.prefix_cache_bytes and not cached:
         notes.append("prefix_cache_bytes has no effect: the prefix cache is off")
-    if not options.draft_model and not checkpoint.drafters_inside:
+    if not (options.draft_model or checkpoint.drafters_inside or options.learn):
         notes += [f"{key} has no effect: there is no drafter" for key in settings_of(KINDS) if key in given]
     if options.pinned and options.idle_unload_s and "idle_unload_s" in given:
         notes.append("idle_unload_s has no effect while the model is pinned")

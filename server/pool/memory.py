@@ -22,6 +22,7 @@ _ASK_METAL = "import mlx.core as mx; print(mx.device_info()['max_recommended_wor
 _SHARED_ROOM = 0.25  # of what its weights leave, for the caches of a model that has neighbours
 _REQUEST_SHARE = 0.75  # of a model's caches; the prefix cache has the rest
 _USEFUL_CONTEXT = 32_768  # a default context is cut below this only when the whole budget is too small
+KEPT_CONTEXT = 8192  # to make room for a drafter or for learning, a default context is cut no further
 _LEAST_CONTEXT = 2048
 _SNAPSHOTS = 8  # of recurrent state inside each cached request
 _LEAST_WANTED = 32 * 2**20
@@ -117,6 +118,7 @@ class Plan:
             f"requests with a context of {self.context} tokens": self.least_requests,
             "prefix cache": self.least_prefix_cache,
             "the process": self.footprint.process,
+            "learning": self.footprint.learning,
         }
         listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
         return f"{format_bytes(self.least)} ({listed})"

@@ -21,6 +21,7 @@ from paceline.server.pool.reports import CrashReports
 from paceline.server.pool.rescan import Rescanner
 from paceline.server.pool.served import Served
 from paceline.server.pool.supervisor import Supervisor
+from paceline.server.pool.tutor import Tutor
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Pool:
         self._reloads: set[asyncio.Task[None]] = set()
         self.reports = CrashReports(settings.home / "crashes", settings.recovery.crash_reports)
         self.spare = Spare()
+        self.tutor = Tutor(settings.learn_idle_s, settings.recovery.backoff_s)
         self.started = False  # the models named at start have all been ready
         self.closed: ApiError | None = None
         self._slots: dict[str, Slot] = {}
@@ -103,6 +105,7 @@ class Pool:
         `asked` is the request's own priority. All below its profile's count as one level, or each of a
         thousand values would have a queue of its own.
         """
+        self.tutor.interrupt()
         await self._check_files(served)
         slot, priority = self._slot(served.model_id), served.defaults.priority or 0
         priority -= asked is not None and asked < priority
@@ -171,7 +174,7 @@ class Pool:
         return optional
 
     async def tend(self) -> None:
-        """Runs for as long as the server does: idle unloads, time-outs and the spare worker."""
+        """Runs for as long as the server does: idle unloads, time-outs, the spare worker and lessons."""
         while True:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
@@ -185,6 +188,8 @@ class Pool:
                         message = f"{slot.id} is waiting for memory that running requests still hold"
                         lease.refuse(ApiError(503, message, code="model_busy", headers={"Retry-After": "10"}))
             self._tend_spare(now)
+            if not self.closed:
+                self.tutor.tend(list(self._slots.values()), _TICK_S)
 
     def refuse_all(self) -> None:
         """Ends every request with an error that its client can see."""
@@ -198,6 +203,7 @@ class Pool:
     async def close(self) -> None:
         self.refuse_all()
         self.spare.discard()
+        await self.tutor.close()
         for slot in self._slots.values():
             slot.supervisor.stop()
         await asyncio.gather(*(self._unload(slot) for slot in self._slots.values()))
@@ -293,6 +299,7 @@ class Pool:
                     slot.supervisor.stop()
             elif slot.reserved:
                 self._grant(slot)
+        self.tutor.follow(slots)
 
     def _grant(self, slot: Slot) -> None:
         for lease in slot.waiting:

@@ -83,6 +83,9 @@ class WorkerProcess:
         except (asyncio.IncompleteReadError, OSError):
             return None
 
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
     async def dump_stack(self) -> None:
         self._process.send_signal(signal.SIGUSR1)
         self._process.send_signal(signal.SIGCONT)  # a stopped process handles no signal

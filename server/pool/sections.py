@@ -48,3 +48,10 @@ def only_default(settings: Settings) -> Settings:
     on_demand = {"preload": False, "pinned": False}
     models = {name: one.model_copy(update=on_demand) for name, one in models.items()}
     return settings.model_copy(update={"models": models, "profiles": profiles})
+
+
+def keeping_nothing(settings: Settings) -> Settings:
+    """A drafter must not be trained on what measures it."""
+    off = {"record_requests": False, "learn": False}
+    models = {name: one.model_copy(update=off) for name, one in settings.models.items()}
+    return settings.model_copy(update=off | {"models": models})

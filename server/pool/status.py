@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from paceline.server.pool.lease import Slot
 from paceline.server.pool.pool import Pool
-from paceline.server.pool.supervisor import State
+from paceline.server.pool.supervisor import State, Supervisor
+from paceline.server.pool.tutor import Activity
 
 
 class MemoryStatus(BaseModel):
@@ -19,6 +20,35 @@ class MemoryStatus(BaseModel):
     process: int
     requests: int
     prefix_cache: int
+    learning: int
+
+
+class LessonStatus(BaseModel):
+    """The last three numbers are tokens per round, on the latest answers that no lesson trains on."""
+
+    time: str
+    seconds: int
+    answers: int
+    held_out: int
+    adopted: bool
+    candidate: float
+    before: float
+    lookup: float
+
+
+class LearningStatus(BaseModel):
+    activity: Activity
+    stage: str | None  # of the lesson
+    pid: int | None
+    folder: str | None
+    answers: int  # this and the next two are what is kept
+    tokens: int
+    bytes: int
+    most_bytes: int
+    started_from: str | None  # None for a drafter that is made from nothing
+    drafter: str | None  # the checkpoint in service, once one has been learnt
+    lesson_count: int
+    lessons: list[LessonStatus]  # the latest
 
 
 class ModelStatus(BaseModel):
@@ -44,6 +74,7 @@ class ModelStatus(BaseModel):
     requests: int  # that hold or await the model
     memory: MemoryStatus
     report: dict[str, object] | None  # the worker's latest gauges
+    learning: LearningStatus | None  # with `learn`, while it is loaded
 
 
 class PoolStatus(BaseModel):
@@ -56,6 +87,26 @@ class PoolStatus(BaseModel):
 class Health(BaseModel):
     status: Literal["ok", "starting", "unavailable"]
     models: dict[str, State]
+
+
+def learning_status(pool: Pool, model: Supervisor) -> LearningStatus | None:
+    if (state := model.learning) is None:
+        return None
+    activity, stage = pool.tutor.activity(model)
+    return LearningStatus(
+        activity=activity,
+        stage=stage,
+        pid=pool.tutor.pid(model),
+        folder=state.folder,
+        answers=state.answers,
+        tokens=state.tokens,
+        bytes=state.nbytes,
+        most_bytes=model.entry.options.learn_bytes,
+        started_from=state.course.start if state.course else None,
+        drafter=state.drafter,
+        lesson_count=state.count,
+        lessons=msgspec.to_builtins(state.lessons),
+    )
 
 
 def model_status(pool: Pool, slot: Slot) -> ModelStatus:
@@ -92,8 +143,10 @@ def model_status(pool: Pool, slot: Slot) -> ModelStatus:
             process=plan.footprint.process,
             requests=plan.requests,
             prefix_cache=plan.prefix_cache,
+            learning=plan.footprint.learning,
         ),
         report={key: value for key, value in gauges.items() if key != "type"} if gauges else None,
+        learning=learning_status(pool, model),
     )
 
 

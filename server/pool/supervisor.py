@@ -9,8 +9,21 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
+import msgspec
+
 from paceline.config.settings import Settings
-from paceline.engines.messages import Event, Finished, LoadFailed, Notice, Progress, Ready, Report, Tokens
+from paceline.engines.messages import (
+    Event,
+    Finished,
+    Learning,
+    LoadFailed,
+    Notice,
+    Progress,
+    Ready,
+    Report,
+    Review,
+    Tokens,
+)
 from paceline.server.errors import ApiError
 from paceline.server.pool.bar import LoadingBar
 from paceline.server.pool.blame import Blame
@@ -45,6 +58,7 @@ class Supervisor:
         self.worker: Worker | None = None
         self.ready: Ready | None = None  # the latest, kept across a restart
         self.report: Report | None = None
+        self.learning: Learning | None = None
         self.notices: deque[str] = deque(maxlen=_KEPT_NOTICES)
         self.error: str | None = None  # why it failed to load, or is backing off
         self.last_crash: str | None = None
@@ -72,8 +86,23 @@ class Supervisor:
         self.blame.lift()
         if quarantined and self.memory is not None and self.state != "unloading":
             log.info("%s: the quarantine is lifted", self.entry.id)
-            self.state = "restarting"
-            self._interrupt()
+            self.restart()
+
+    def restart(self) -> None:
+        self.state = "restarting"
+        self._interrupt()
+
+    def review(self) -> None:
+        """After a lesson. No other is due until the worker says so."""
+        if self.learning:
+            self.learning = msgspec.structs.replace(self.learning, due=False)
+        if self.worker and self.worker.process:
+            self.worker.process.send(Review())
+
+    def notice(self, message: str) -> None:
+        if message not in self.notices:
+            self.notices.append(message)
+            log.warning("%s: %s", self.entry.id, message)
 
     def refusal(self) -> ApiError | None:
         """What a request is told, in a state in which it cannot be served."""
@@ -106,7 +135,7 @@ class Supervisor:
             log.exception("%s: the supervisor failed", self.entry.id)
             failure = f"{self.entry.id} cannot be run: {error!r}"
         self.requests.detach()
-        self.memory = self.worker = self.report = None
+        self.memory = self.worker = self.report = self.learning = None
         self.state, self.error = "unloaded", failure
         if failure is None:
             log.info("%s is unloaded", self.entry.id)
@@ -155,7 +184,7 @@ class Supervisor:
             notice = (
                 f"the worker {worker.trouble.how}, so prompts are read in chunks of 1/{2**self.blame.caution}"
             )
-            self._handle(Notice(f"{notice} the size; close other programs, or lower memory_bytes"))
+            self.notice(f"{notice} the size; close other programs, or lower memory_bytes")
         suspects = [] if worker.trouble else drafters
         verdict = self.blame.crashed(now, now - (worker.ready_at or now), how, suspects, active)
         if verdict.quarantined:
@@ -179,15 +208,32 @@ class Supervisor:
         if isinstance(event, Report):
             self.report = event
         elif isinstance(event, Notice):
-            if event.message not in self.notices:
-                self.notices.append(event.message)
-                log.warning("%s: %s", self.entry.id, event.message)
+            self.notice(event.message)
+        elif isinstance(event, Learning):
+            self._follow_learning(event)
         elif isinstance(event, Ready):
             self._welcome(event)
         else:
             if isinstance(event, Tokens | Finished):
                 self.blame.worked()
             self.requests.deliver(event)
+
+    def _follow_learning(self, now: Learning) -> None:
+        before, self.learning, name = self.learning, now, self.entry.id
+        if before is None and now.folder:
+            log.info("%s keeps prompts and answers in %s; `paceline forget` deletes them", name, now.folder)
+        if before and now.count > before.count and now.lessons:
+            last = now.lessons[-1]
+            figures = (
+                f"{last.candidate:.2f} tokens a round (before {last.before:.2f}, lookup {last.lookup:.2f})"
+            )
+            outcome = f"it is in service: {now.drafter}" if last.adopted else "it is not put into service"
+            log.info("%s: a new drafter gives %s; %s", name, figures, outcome)
+        ready, kind = self.ready, now.course and now.course.kind
+        if ready and self.worker and kind and now.drafter and kind not in ready.drafters:
+            engine = "+".join(sorted({kind, *ready.drafters} - {"lookup"}))
+            ready = msgspec.structs.replace(ready, engine=engine, drafters=(kind, *ready.drafters))
+            self.ready = self.worker.ready = ready
 
     def _welcome(self, ready: Ready) -> None:
         assert self.worker is not None and self.worker.process is not None

@@ -16,7 +16,7 @@ from paceline.engines.messages import EngineSpec, Request, Sampling
 from paceline.engines.models.base import Feed
 from paceline.engines.offline.training import batches, estimate, loss
 from paceline.engines.offline.training.answers import Writer
-from paceline.engines.offline.training.job import Job, Prompts, TrainingError
+from paceline.engines.offline.training.job import Prompts, RunJob, TrainingError
 from paceline.engines.offline.training.ops import StockOps
 from paceline.engines.offline.training.output import write_drafter
 from paceline.engines.offline.training.setup import make_learner, make_student, sizes_of
@@ -32,7 +32,7 @@ rig = cache(lambda model: Rig(model, off=()))
 
 def job_for(spec, kind, folder, **more):
     sizes = {"memory_bytes": 2**34, "serving_bytes": 0}
-    return Job(spec=spec, kind=kind, output=folder / "output", cache=folder, **sizes | more)
+    return RunJob(spec=spec, kind=kind, output=folder / "output", cache=folder, **sizes | more)
 
 
 def answered(engine, folder, taps):

@@ -9,14 +9,12 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
-from paceline.engines.offline.training.store import Example, Store
+from paceline.config.learning import STEP_CONTEXT, STEP_ROWS, STEP_SCORES
+from paceline.engines.offline.training.store import Example, Examples
 from paceline.engines.offline.training.tree import Ints, rows
 
 Mask = npt.NDArray[np.bool_]
 
-STEP_ROWS = 512  # anchors times the block size
-STEP_CONTEXT = 4096  # rows, unless one answer alone sees more
-STEP_SCORES = 2**27  # of attention, in one layer
 _PIECE_ROWS = 64
 _SPAN = 256  # positions that a piece's anchors lie within, so that a window bounds its context
 _PADDING = 64  # rows; with few shapes, MLX can reuse its buffers
@@ -42,7 +40,7 @@ class Piece(NamedTuple):
     anchors: Ints  # in order
 
     def positions(self, sight: Sight) -> slice:
-        return slice(sight.first(int(self.anchors[0])), int(self.anchors[-1]))
+        return slice(max(sight.first(int(self.anchors[0])), self.example.first), int(self.anchors[-1]))
 
 
 @dataclass
@@ -69,8 +67,9 @@ def _pieces(examples: Sequence[Example], sight: Sight, chance: np.random.Generat
                 np.arange(start, min(start + _SPAN, example.anchors.stop), dtype=np.int32)
             )
             end = start + len(span)
-            own = end - max(shared, sight.first(start))
-            size = min(max(_PIECE_ROWS, own) // sight.block or 1, sight.anchors(end - sight.first(start)))
+            first = max(sight.first(start), example.first)
+            own = end - max(shared, first)
+            size = min(max(_PIECE_ROWS, own) // sight.block or 1, sight.anchors(end - first))
             pieces += [Piece(example, np.sort(part)) for part in np.array_split(span, -(-len(span) // size))]
     return [pieces[index] for index in chance.permutation(len(pieces))]
 
@@ -93,7 +92,7 @@ def steps(examples: Sequence[Example], sight: Sight, seed: int) -> Iterator[list
             context, anchors = joined, anchors + len(piece.anchors)
 
 
-def gather(store: Store, pieces: Sequence[Piece], sight: Sight) -> Batch:
+def gather(store: Examples, pieces: Sequence[Piece], sight: Sight) -> Batch:
     entries, places, blocks = [], [], []
     for piece in pieces:
         tokens, seen = store.tokens(piece.example), piece.positions(sight)

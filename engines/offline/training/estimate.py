@@ -4,19 +4,15 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from paceline.config.learning import STEP_CONTEXT, STEP_ROWS, Shape, training_bytes
 from paceline.config.values import format_bytes
 from paceline.engines.models.base import Ends
-from paceline.engines.offline.training.batches import STEP_CONTEXT, STEP_ROWS
-from paceline.engines.offline.training.job import Job, Prompts, TrainingError
-from paceline.engines.offline.training.loss import CHUNK_LOGITS
+from paceline.engines.offline.training.job import Prompts, RunJob, TrainingError
 from paceline.engines.offline.training.store import Store
 from paceline.engines.offline.training.student import Student, trainable
 from paceline.engines.offline.training.tree import length
 
 FREED_BYTES = 2**30  # that MLX may keep for reuse
-_PROCESS_BYTES = 2**29
-_ROW_STATES = 40  # of the hidden size, that a layer keeps for a drafted row and its gradient
-_CONTEXT_STATES = 10
 
 
 @dataclass(frozen=True)
@@ -49,29 +45,26 @@ def _rows(prompts: Prompts, store: Store) -> int:
     return min(prompt_rows, prompts.tree.size) + answer_rows
 
 
-def estimate(job: Job, prompts: Prompts, store: Store, student: Student, sizes: Ends) -> Estimate:
+def shape_of(student: Student) -> Shape:
     parameters = sum(array.size for array in trainable(student.module, student.frozen).values())
     frozen = sum(array.nbytes for array in student.frozen.values())
-    hidden, sight, layers = sizes.hidden_size, student.sight, len(student.module.layers)
+    return Shape(parameters, frozen, len(student.module.layers), len(student.taps))
+
+
+def estimate(job: RunJob, prompts: Prompts, store: Store, student: Student, sizes: Ends) -> Estimate:
+    shape, hidden, sight = shape_of(student), sizes.hidden_size, student.sight
     longest = max(length(one.route) + one.settings.max_tokens for one in prompts.by_key.values())
     context = max(STEP_CONTEXT, int(1.25 * (longest - sight.first(longest))))
     scores = sight.heads * sight.anchors(context) * sight.block * (context + STEP_ROWS)
-    floats = (
-        5 * parameters  # weights, gradients, two moments, and the results of a step on their way
-        + 2 * sizes.vocab_size * hidden  # the head in float32, and the target's own embedding and head
-        + 4 * min(CHUNK_LOGITS, STEP_ROWS * sizes.vocab_size)
-        + scores * (layers + 2)
-        + context * hidden * (3 * len(student.taps) + _CONTEXT_STATES)
-        + STEP_ROWS * hidden * layers * _ROW_STATES
-    )
+    ends = 4 * sizes.vocab_size * hidden
     rows = _rows(prompts, store)
     return Estimate(
-        parameters=parameters,
+        parameters=shape.parameters,
         rows=rows,
         features=rows * store.row_bytes,
-        output=(2 * 12 + 2) * parameters + frozen,  # a checkpoint replaces the last only once it is whole
+        output=(2 * 12 + 2) * shape.parameters + shape.frozen_bytes,  # a checkpoint and the one before
         answering=job.serving_bytes + longest * store.row_bytes,
-        training=4 * floats + 2 * frozen + FREED_BYTES + _PROCESS_BYTES,
+        training=training_bytes(shape, hidden, sizes.vocab_size, context, scores) + ends + FREED_BYTES,
     )
 
 
@@ -79,7 +72,7 @@ def _existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
 
 
-def check_room(job: Job, need: Estimate) -> None:
+def check_room(job: RunJob, need: Estimate) -> None:
     if max(need.answering, need.training) > job.memory_bytes:
         raise TrainingError(
             f"{need.describe()} But the memory budget is {format_bytes(job.memory_bytes)}. "

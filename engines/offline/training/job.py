@@ -61,20 +61,15 @@ class Prompts:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """What is trained, and how."""
+
     spec: EngineSpec  # the target, as it is served
     kind: str
-    output: Path
-    cache: Path  # for the answers and features of all models
-    memory_bytes: int  # that it may take
-    serving_bytes: int  # that the target needs to answer
     start: Path | None = None  # the drafter to begin from
-    minutes: float | None = None
-    epochs: float = 6
-    learning_rate: float | None = None
     block_size: int | None = None
     layers: int | None = None
     whole_vocabulary: bool = False
-    keep_features: bool = False
+    most_tokens: int | None = None  # of the vocabulary, that the loss covers
     seed: int = 0
 
     @property
@@ -82,6 +77,20 @@ class Job:
         if (training := kind_named(self.kind).training) is None:
             raise TrainingError(f"{kind_named(self.kind).one} cannot be trained")
         return training
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunJob(Job):
+    """All of `paceline train`."""
+
+    output: Path
+    cache: Path  # for the answers and features of all models
+    memory_bytes: int  # that it may take
+    serving_bytes: int  # that the target needs to answer
+    minutes: float | None = None
+    epochs: float = 6
+    learning_rate: float | None = None
+    keep_features: bool = False
 
 
 @dataclass

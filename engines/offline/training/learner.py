@@ -13,8 +13,13 @@ from paceline.engines.offline.training.student import Student
 
 _BETAS, _EPS, _DECAY, _CLIP = (0.9, 0.95), 1e-8, 0.01, 1.0
 _WARM_UP = 0.04
+_FINE_TUNING = 0.25  # of the learning rate, for a drafter that was trained elsewhere
 _GAINS = 10  # a norm's weights are that much larger than a matrix's, so they move that much faster
 _PARTS = ("weights", "means", "squares")
+
+
+def learning_rate(student: Student, *, published: bool) -> float:
+    return student.learning_rate * (_FINE_TUNING if published else 1)
 
 
 def schedule(progress: float) -> float:

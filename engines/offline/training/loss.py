@@ -3,13 +3,12 @@
 import mlx.core as mx
 import numpy as np
 
+from paceline.config.learning import CHUNK_LOGITS
 from paceline.engines.models.base import Ends
 from paceline.engines.offline.training.batches import Batch
 from paceline.engines.offline.training.ops import Ops
 from paceline.engines.offline.training.student import Student
 from paceline.engines.offline.training.tree import Ints
-
-CHUNK_LOGITS = 2**25
 
 
 def head_rows(ends: Ends, tokens: Ints) -> mx.array:

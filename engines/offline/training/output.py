@@ -9,7 +9,7 @@ import msgspec
 
 from paceline.engines.drafters.shortlist import Shortlist
 from paceline.engines.drafters.source import Weights
-from paceline.engines.offline.training.job import Group, Job, TrainingError
+from paceline.engines.offline.training.job import Group, RunJob, TrainingError
 from paceline.engines.offline.training.student import Student
 
 _VERSION = 1
@@ -43,7 +43,7 @@ def write_drafter(folder: Path, student: Student, weights: Weights, shortlist: S
 
 
 class Output:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: RunJob) -> None:
         """Raises unless the folder is new, empty, or holds an unfinished run."""
         self.folder, self._work = job.output, job.output / "checkpoint"
         self.untrained = self._work / "untrained"

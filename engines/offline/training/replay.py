@@ -10,11 +10,12 @@ import mlx.core as mx
 
 from paceline.engines.backends.protocol import Backend
 from paceline.engines.drafters.base import Asking, Drafter
-from paceline.engines.drafters.lookup import Answers, Lookup
+from paceline.engines.drafters.lookup import LEAD, Answers, Lookup
 from paceline.engines.loop.sampling import Sampler
 from paceline.engines.loop.verifier import as_ints
-from paceline.engines.offline.training.job import Group, Prompts
-from paceline.engines.offline.training.store import Example, Store
+from paceline.engines.messages import Sampling
+from paceline.engines.offline.training.job import Group
+from paceline.engines.offline.training.store import Example, Examples
 from paceline.engines.offline.training.tree import rows
 
 _TOGETHER = 8
@@ -38,8 +39,14 @@ def per_round(examples: Sequence[Example], rounds: Sequence[int]) -> dict[Group 
 
 
 class Replay:
-    def __init__(self, store: Store, prompts: Prompts, backend: Backend, depth: int) -> None:
-        self._store, self._prompts, self._backend, self._depth = store, prompts, backend, depth
+    def __init__(
+        self, store: Examples, sampling: Callable[[Example], Sampling], backend: Backend, depth: int
+    ) -> None:
+        self._store, self._sampling, self._backend, self._depth = store, sampling, backend, depth
+
+    def _known(self, example: Example) -> tuple[list[int], int]:
+        """Its tokens from the first that is known, and how many of those are its prompt."""
+        return self._store.tokens(example)[example.first :].tolist(), example.prompt_size - example.first
 
     def drafter(
         self, drafter: Drafter, examples: Sequence[Example], go_on: Callable[[int], bool]
@@ -51,17 +58,21 @@ class Replay:
         return rounds
 
     def _observe(self, asking: Asking, example: Example) -> None:
-        features, own = asking.session.features, rows(example.route)[: len(asking.tokens) - 1]
+        features, own = (
+            asking.session.features,
+            rows(example.route)[example.first :][: len(asking.tokens) - 1],
+        )
         while features.length < len(own):
             features.add([self._store.read(own[features.length : features.length + _CHUNK])])
 
     def _together(self, drafter: Drafter, examples: Sequence[Example]) -> list[int]:
-        whole, asking = [self._store.tokens(example).tolist() for example in examples], []
-        for example, tokens in zip(examples, whole, strict=True):
-            sampling = self._prompts.by_key[example.key].settings.sampling
-            sampler = Sampler(self._backend, sampling, tokens[: example.prompt_size])
-            sampler.commit([tokens[example.prompt_size]])
-            asking.append(one := Asking(drafter.start(), tokens[: example.prompt_size + 1], sampler))
+        whole, asking = [], []
+        for example in examples:
+            tokens, size = self._known(example)
+            sampler = Sampler(self._backend, self._sampling(example), tokens[:size])
+            sampler.commit([tokens[size]])
+            whole.append(tokens)
+            asking.append(one := Asking(drafter.start(), tokens[: size + 1], sampler))
             self._observe(one, example)
             while one.session.behind > 1:
                 drafter.catch_up(one.session, one.tokens, _CHUNK)
@@ -83,14 +94,10 @@ class Replay:
     def lookup(self, served: Iterable[Example], examples: Sequence[Example]) -> list[int]:
         """With the store of earlier answers that a server would have after `served`."""
         answers, rounds = Answers(), []
-        for example in served:
-            Lookup(self._store.tokens(example).tolist(), answers).remember(example.prompt_size)
+        answers.add(self._store.tokens(one)[max(0, one.prompt_size - LEAD) :] for one in served)
         for example in examples:
-            tokens = self._store.tokens(example).tolist()
-            lookup, rest = (
-                Lookup(tokens[: example.prompt_size + 1], answers),
-                tokens[example.prompt_size + 1 :],
-            )
+            tokens, size = self._known(example)
+            lookup, rest = Lookup(tokens[: size + 1], answers), tokens[size + 1 :]
             rounds.append(0)
             while rest:
                 draft = lookup.propose()

@@ -21,16 +21,16 @@ from paceline.engines.offline.training import batches
 from paceline.engines.offline.training.answers import Writer
 from paceline.engines.offline.training.estimate import FREED_BYTES, check_room, estimate
 from paceline.engines.offline.training.job import (
-    Job,
     Outcome,
     Prompt,
     Prompts,
+    RunJob,
     Score,
     Stopped,
     TrainingError,
     Watcher,
 )
-from paceline.engines.offline.training.learner import Learner, schedule
+from paceline.engines.offline.training.learner import Learner, learning_rate, schedule
 from paceline.engines.offline.training.ops import choose_ops
 from paceline.engines.offline.training.output import Output, write_drafter
 from paceline.engines.offline.training.replay import Replay, per_round
@@ -40,11 +40,10 @@ from paceline.engines.offline.training.student import Student
 
 # Shares of the time budget. No answer is begun after the first; one unfinished at the second is dropped.
 _ASKING, _ANSWERING, _REPLAYING = 0.4, 0.55, 0.1
-_FINE_TUNING = 0.25  # of the learning rate, for a drafter that was trained elsewhere
 _SAVE_EVERY_S = 120
 
 
-def train(job: Job, prompts: Prompts, watcher: Watcher, began: float) -> Outcome:
+def train(job: RunJob, prompts: Prompts, watcher: Watcher, began: float) -> Outcome:
     """`began` is the `time.monotonic()` from which the budget counts. Raises TrainingError or Stopped."""
     path = Path(job.spec.path)
     output, model = Output(job), read_checkpoint(path)
@@ -77,7 +76,7 @@ def _in_turn(prompts: Prompts) -> list[Prompt]:
 class _Run:
     def __init__(
         self,
-        job: Job,
+        job: RunJob,
         prompts: Prompts,
         store: Store,
         student: Student,
@@ -198,7 +197,9 @@ class _Run:
         ops = choose_ops(self._backend, job.spec.threads)
         learner, shortlist = make_learner(job, student, self._store, trained, self._ends, ops)
         depth = student.sight.block - 1
-        self._replay = Replay(self._store, self._prompts, self._backend, depth)
+        self._replay = Replay(
+            self._store, lambda one: self._prompts.by_key[one.key].settings.sampling, self._backend, depth
+        )
 
         if self._saved is not None:
             learner.restore(self._saved)
@@ -221,7 +222,7 @@ class _Run:
             standing.groups = {one.key: one.group for one in (*trained, *held_out)}
 
         foreign = job.start is not None and shortlist is None
-        rate = job.learning_rate or student.learning_rate * (_FINE_TUNING if foreign else 1)
+        rate = job.learning_rate or learning_rate(student, published=foreign)
         tokens = sum(len(example.anchors) for example in trained)
         self._learn(learner, trained, rate, job.epochs * tokens)
         write_drafter(output.folder, student, learner.weights, shortlist)

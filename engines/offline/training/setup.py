@@ -18,7 +18,7 @@ from paceline.engines.offline.training.job import Job, TrainingError
 from paceline.engines.offline.training.learner import Learner
 from paceline.engines.offline.training.loss import Loss, head_rows
 from paceline.engines.offline.training.ops import Ops
-from paceline.engines.offline.training.store import Example, Store
+from paceline.engines.offline.training.store import Example, Examples
 from paceline.engines.offline.training.student import KeepsHead, Recipe, Sample, Student
 from paceline.engines.offline.training.tree import Ints, rows
 
@@ -48,8 +48,8 @@ def open_start(job: Job, path: Path) -> DrafterSource:
     return source
 
 
-def make_student(job: Job, model: Checkpoint) -> Student:
-    sizes = sizes_of(model)
+def make_student(job: Job, model: Checkpoint, loaded: Ends | None = None) -> Student:
+    sizes = loaded or sizes_of(model)
     try:
         earlier = open_start(job, job.start) if job.start else None
         if job.start:
@@ -62,22 +62,28 @@ def make_student(job: Job, model: Checkpoint) -> Student:
     raise TrainingError(f"cannot start from {job.start}: {reason}" if job.start else reason)
 
 
-def _vocabulary(job: Job, ends: Ends, used: Ints) -> Ints:
-    """A drafter that came without a shortlist knows more than this data shows, and keeps every token."""
+def _vocabulary(job: Job, ends: Ends, counts: Ints) -> tuple[Ints, bool]:
+    """The tokens to train on, given each one's count in the answers; and whether it drafts only those.
+
+    A drafter that came without a shortlist knows more than this data shows, and keeps every token.
+    """
     earlier = job.start and read_shortlist(job.start, ends)
-    if job.whole_vocabulary or (job.start and not earlier):
-        return np.arange(ends.vocab_size, dtype=np.int32)
-    return np.union1d(used, np.array(earlier.tokens)) if earlier else used
+    whole = job.whole_vocabulary or bool(job.start and not earlier)
+    wanted = np.ones(len(counts), np.bool_) if whole else counts > 0
+    if earlier:
+        wanted[np.array(earlier.tokens)] = True
+    ranked = np.argsort(-counts, kind="stable")  # a tokenizer's first tokens are its commonest
+    tokens = np.sort(ranked[wanted[ranked]][: job.most_tokens]).astype(np.int32)
+    return tokens, not whole and len(tokens) < ends.vocab_size
 
 
 def make_learner(
-    job: Job, student: Student, store: Store, examples: Sequence[Example], ends: Ends, ops: Ops
+    job: Job, student: Student, store: Examples, examples: Sequence[Example], ends: Ends, ops: Ops
 ) -> tuple[Learner, Shortlist | None]:
-    chance, seen = np.random.default_rng(job.seed), np.zeros(ends.vocab_size, np.bool_)
-    for example in examples:
-        seen[store.tokens(example)[example.prompt_size :]] = True
-    used = np.flatnonzero(seen).astype(np.int32)
-    tokens = _vocabulary(job, ends, used)
+    chance = np.random.default_rng(job.seed)
+    answered = np.concatenate([store.tokens(example)[example.prompt_size :] for example in examples])
+    counts = np.bincount(answered, minlength=ends.vocab_size).astype(np.int32)
+    used, (tokens, narrowed) = np.flatnonzero(counts).astype(np.int32), _vocabulary(job, ends, counts)
     head = head_rows(ends, tokens)
     shortlist = Shortlist(mx.array(tokens), head)
     if isinstance(student, KeepsHead):
@@ -101,6 +107,4 @@ def make_learner(
     mx.eval(weights)
     student.module = None  # its weights are held in float32 from here on
     learner = Learner(ops, student, Loss(ops, student, tokens, head), weights)
-    return learner, shortlist if len(tokens) < ends.vocab_size and not isinstance(
-        student, KeepsHead
-    ) else None
+    return learner, shortlist if narrowed and not isinstance(student, KeepsHead) else None

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -32,6 +32,7 @@ class Example:
     last: int
     prompt_size: int
     group: Group | None
+    first: int = 0  # the tokens and rows before this position are not known
 
     @property
     def size(self) -> int:
@@ -41,6 +42,13 @@ class Example:
     def anchors(self) -> range:
         """The positions that a round can start from: the answer's tokens, except its last."""
         return range(self.prompt_size, self.size - 1)
+
+
+class Examples(Protocol):
+    def tokens(self, example: Example) -> Ints: ...
+
+    def read(self, rows: Ints) -> mx.array:
+        """The wanted taps side by side: [rows, taps * hidden], bfloat16."""
 
 
 def _read_log(path: Path) -> Iterator[Any]:
@@ -117,7 +125,6 @@ class Store:
         return np.append(self.tree.tokens(example.route), np.int32(example.last))
 
     def read(self, rows: Ints) -> mx.array:
-        """The wanted taps side by side: [rows, taps * hidden], bfloat16."""
         found = np.empty((len(rows), len(self.taps), self.hidden_size), np.uint16)
         edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
         with self._rows.open("rb") as stream:

@@ -4,6 +4,7 @@ import { action, get } from "./api.js";
 import { chart } from "./chart.js";
 import { $, badge, el, facts, render, table } from "./dom.js";
 import { bytes, count, duration, millis, moment, percent, short } from "./format.js";
+import { learning } from "./learning.js";
 
 const KEPT_S = 900;
 const NONE = ["–", "no recent request"];
@@ -123,6 +124,7 @@ function modelCard(model) {
     }),
     model.report?.governor ? el("p.governor", {}, el("span.muted", {}, "Governor: "), model.report.governor) : null,
     drafters.length > 0 && table(["Drafter", "Tokens per round", "Accepted", "Rounds"], drafters),
+    model.learning && learning(model.learning),
     model.error ? el("p.note.bad", {}, model.error) : null,
     [...model.fallbacks, ...model.notices].map((reason) => el("p.note.warn", {}, reason)),
   );
