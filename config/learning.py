@@ -1,5 +1,6 @@
 """Where `serve --learn` keeps what it knows, and how much memory training takes."""
 
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -55,9 +56,16 @@ def training_bytes(shape: Shape, hidden: int, tokens: int, context: int, scores:
     return 4 * floats + 2 * shape.frozen_bytes + _PROCESS_BYTES
 
 
+def _sizes(model: Checkpoint) -> tuple[int, int]:
+    """The hidden size and the vocabulary's. Where the config names them otherwise, the tensors tell."""
+    norms = Counter(one.shape[0] for one in model.tensors if len(one.shape) == 1).most_common(1)
+    tallest = max((one.shape[0] for one in model.tensors if len(one.shape) == 2), default=0)
+    return model.hidden_size or (norms[0][0] if norms else 1), model.number("vocab_size") or tallest
+
+
 def lesson_bytes(shape: Shape, model: Checkpoint) -> int:
     """All that learning adds: the process that trains, and the worker's drafter and unwritten answers."""
-    hidden, vocabulary = model.hidden_size, model.number("vocab_size")
+    hidden, vocabulary = _sizes(model)
     tables = [one for one in model.tensors if len(one.shape) == 2 and one.shape[0] >= 0.9 * vocabulary > 0]
     ends = 2 * min((one.size for one in tables), default=0)
     scores = min(STEP_SCORES, max(hidden // _HEAD_WIDTH, 1) * STEP_ROWS * (STEP_CONTEXT + STEP_ROWS))
@@ -66,7 +74,7 @@ def lesson_bytes(shape: Shape, model: Checkpoint) -> int:
 
 
 def new_shape(model: Checkpoint) -> Shape:
-    return Shape(_NEW_SQUARES * model.hidden_size**2, 0, NEW_LAYERS, NEW_TAPS)
+    return Shape(_NEW_SQUARES * _sizes(model)[0] ** 2, 0, NEW_LAYERS, NEW_TAPS)
 
 
 def shape_of(drafter: Checkpoint, kind: DrafterKind, model: Checkpoint) -> Shape:
@@ -83,7 +91,7 @@ def shape_of(drafter: Checkpoint, kind: DrafterKind, model: Checkpoint) -> Shape
             is_packed = one.name.removesuffix(".weight") in packed
             values = one.values * (32 // (drafter.quantized_bits or 4) if is_packed else 1)
             parameters += values
-            taps = values // model.hidden_size**2 if one.name.endswith("fc.weight") else taps
+            taps = values // _sizes(model)[0] ** 2 if one.name.endswith("fc.weight") else taps
     if kind.inside:  # it reads the last hidden state alone
         return Shape(parameters, frozen, 1, 1)
     return Shape(parameters, frozen, drafter.number("num_hidden_layers") or 1, taps or NEW_TAPS)

@@ -35,6 +35,7 @@ class LearningSpec(Struct, frozen=True, kw_only=True):
     folder: str  # of the model's name
     kept_bytes: int  # on disk, of answers
     memory_bytes: int  # that the plan has set aside
+    suspended: bool = False  # a drafter is quarantined
 
 
 class EngineSpec(Struct, frozen=True, kw_only=True):
@@ -141,11 +142,13 @@ class Course(Struct, frozen=True, kw_only=True):
     start: str | None  # the drafter that it began with, or the model that holds that
     taps: tuple[int, ...]
     context: int  # tokens that are kept before an answer
+    trains: bool = True  # if not, there is memory only to serve what has been learnt
 
 
 class Learn(Struct, tag=True):
     spec: EngineSpec
     course: Course
+    most_s: float | None = None  # of training, for a model that will be unloaded
 
 
 class Review(Struct, tag=True):
@@ -284,7 +287,8 @@ class LessonResult(Struct, frozen=True, kw_only=True):
 class Learning(Struct, tag=True, kw_only=True):
     """After `Ready`, after each answer that is kept, and after `Review`."""
 
-    folder: str | None  # None if it can keep nothing
+    folder: str | None  # None if there is none
+    keeps: bool  # it adds answers there
     course: Course | None  # None if it can train nothing
     answers: int
     tokens: int

@@ -76,7 +76,7 @@ def learn(channel: Channel, command: Learn) -> None:
 
     os.nice(19)
     gc.enable()
-    if failure := take_lesson(command.spec, command.course, lambda stage: channel.send([Progress(stage)])):
+    if failure := take_lesson(command, lambda stage: channel.send([Progress(stage)])):
         channel.send([LoadFailed(failure)])
 
 

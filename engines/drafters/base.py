@@ -44,6 +44,7 @@ class Session:
     lead: Sequence[
         int
     ] = ()  # the next tokens, if lookup is sure of them; a stepwise drafter goes on from those
+    stepwise: bool = False  # it has drafted so
 
     @property
     def behind(self) -> int:

@@ -21,6 +21,8 @@ def draw(asking: Sequence[Asking], depth: int, advance: Callable[[int, mx.array]
     """`advance` is given the step and each sequence's latest token, and gives a row of logits for each."""
     made: list[Steps] = [[] for _ in asking]
     ids = mx.array([one.tokens[-1] for one in asking], mx.int32)
+    for one in asking:
+        one.session.stepwise = True
     for step in range(depth):
         logits = advance(step, ids)
         for index, (one, own) in enumerate(zip(asking, made, strict=True)):

@@ -16,9 +16,10 @@ Places = npt.NDArray[np.intp]
 
 LONGEST_DRAFT = 63
 LEAD = 32  # tokens of its prompt are stored with an answer, so that its beginning can be found
-STORED_TOKENS = 2**18
+STORED_TOKENS = 2**17
 _LONGEST_MATCH = 64  # a longer one is no surer
 _VOTERS = 96  # of the request, and as many of earlier answers: the longest matches, then the latest
+_TIED, _FURTHEST = 16, 1024  # of the request's matches that are that long, so many are followed so far back
 _SIFTED = 4096  # places that share the last two tokens; the latest
 _SHARPNESS = 3  # a vote weighs as its match's length to this power
 _PRIOR_VOTES = 2.0
@@ -28,7 +29,7 @@ _PADDING = np.full(_LONGEST_MATCH, _END, np.int32)
 _BACK, _ON = np.arange(_LONGEST_MATCH), np.arange(LONGEST_DRAFT)
 # By the length of a match: how often the one token that is known to have followed it does so again.
 _PRIORS: list[float] = np.interp(
-    np.arange(_LONGEST_MATCH + LONGEST_DRAFT + 1),
+    np.arange(_LONGEST_MATCH + 1),
     (1, 2, 3, 4, 6, 8, 12, 20, 32, 64),
     (0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.96, 0.98),
 ).tolist()
@@ -62,6 +63,18 @@ def _matches(within: Tokens, backwards: Tokens) -> tuple[Places, Places]:
     return ends + 1, np.where(same.all(axis=1), len(backwards), same.argmin(axis=1))
 
 
+def _longest(text: Tokens, starts: Places, lengths: Places) -> tuple[Places, Places]:
+    """Those matches of a text's end that go back furthest. What it copies from outvotes all that is alike."""
+    longest = int(lengths.max(initial=0))
+    starts = starts[lengths == longest]
+    if longest == _LONGEST_MATCH:
+        starts, back = starts[-_TIED:], np.arange(longest + 1, min(_FURTHEST, len(text)))
+        same = text.take(starts[:, None] - back, mode="clip") == text[len(text) - back]
+        further = np.where(same.all(axis=1), len(back), same.argmin(axis=1))
+        starts, longest = starts[further == further.max()], longest + int(further.max())
+    return starts, np.full(len(starts), longest)
+
+
 def _vote(tokens: list[int], weights: list[float]) -> tuple[int, float]:
     """The token with the most weight, and that. Of equals, it is the one that came last."""
     totals: dict[int, float] = {}
@@ -73,7 +86,7 @@ def _vote(tokens: list[int], weights: list[float]) -> tuple[int, float]:
 
 def _chance(votes: float, total: float, match: int) -> float:
     """The longest match's own vote counts only for what its length promises."""
-    return (votes - 1 + _PRIOR_VOTES * _PRIORS[match]) / (total - 1 + _PRIOR_VOTES)
+    return (votes - 1 + _PRIOR_VOTES * _PRIORS[min(match, _LONGEST_MATCH)]) / (total - 1 + _PRIOR_VOTES)
 
 
 def _follow(rows: Tokens, lengths: Places) -> tuple[list[int], list[float]]:
@@ -122,6 +135,7 @@ class Lookup:
         own = self._tokens[:end]
         backwards = own[: max(end - _LONGEST_MATCH, _LONGEST_MATCH) - 1 : -1]
         starts, lengths = _matches(own[:-1], backwards)
+        starts, lengths = _longest(own, starts, lengths)
         # A match that runs into the present is a repetition, which goes on repeating.
         rows = own[starts[:, None] + _ON % (end - starts)[:, None]]
         recalled = False

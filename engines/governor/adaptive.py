@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from paceline.engines.governor.acceptance import Acceptance
-from paceline.engines.governor.costs import Costs, load_of
+from paceline.engines.governor.costs import Costs, RecentSpeed, load_of
 from paceline.engines.governor.learnt import Learnt
 from paceline.engines.governor.policy import GRAMMAR, LOOKUP, Bet, Choice, Draft, Pass, RequestStats
 from paceline.engines.governor.splice import splice
@@ -20,7 +20,6 @@ _LONGEST_WAIT = 512  # rounds between probes
 _FREE_SPEEDS = (1.1, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 7.0)  # what a drafter adds to is learnt for each
 _LIFTS_TO_TRUST = 3
 _MOST_PRUDENCE = 2.0
-_RECENT = 0.95  # of the speed of the latest rounds, that is kept at each
 
 
 @dataclass
@@ -58,7 +57,7 @@ class _Round(NamedTuple):
 
 def _paying_cut(chances: Sequence[float], costs: Sequence[float], price: float) -> tuple[float, int]:
     """The most tokens to gain beyond what their time is worth, and the number of draft tokens for that."""
-    tokens, best, width = 0.0, 0.0, 0
+    tokens, best, width = 0.0, (_MARGIN - 1) * price * costs[0], 0
     for count, chance in enumerate(chances[:_MOST_DRAFTED], 1):
         tokens += chance
         if (gain := tokens - price * (costs[count] - costs[0])) > best:
@@ -87,8 +86,8 @@ class Governor:
         self._round, self._mark = 0, clock()
         self._free: _Round | None = None  # this round, were no drafter to run
         self._sunk = 0.0  # the cost of this round's drafting, in plain steps
-        self._recent = (1.0, 1.0)  # a round's tokens for each row, and its cost in plain steps
-        self._recently_free = 1.0  # the speed that free drafts alone would have given
+        self._speed = RecentSpeed()  # what a round's time would give if it were left to the next
+        self._free_speed = RecentSpeed()  # that free drafts alone would have given
         self._catching_up = 0.0  # seconds, since the last pass of a drafter
         self._credit = 0.0  # seconds that probes may take
         self._outlooks: dict[str, _Outlook] = {}
@@ -140,19 +139,16 @@ class Governor:
             self.reason = f"free drafts give {free.speed:.2f}x plain, and {name} would add too little to them"
         return passes + self._probe(rows, [other for other in self._depths if not passes or other != name])
 
-    @property
-    def _speed(self) -> float:
-        """Lately, in plain speeds: what a round's time would give if it were left to the next."""
-        return max(self._recent[0] / self._recent[1], _MARGIN)
-
     def _adds(self, name: str, rows: Sequence[RequestStats], free: _Round) -> bool:
         """Whether to run a drafter beside the free drafts.
 
-        Its average would not tell: where lookup is sure it has little to add, and where lookup is at a loss
-        it often is too.
+        Unless it is plainly the better source, its average does not tell: where lookup is sure it has little
+        to add, and where lookup is at a loss it often is too.
         """
         outlook, self._free = self._outlooks[name], free
-        self._recently_free += (1 - _RECENT) * (free.speed - self._recently_free)
+        self._free_speed.add(free.tokens, free.cost)
+        if outlook.speed > max(free.speed, self._free_speed.value):
+            return True
         if rows[0].follow is None:
             return outlook.speed > free.speed
         lift, count = self._records[name, rows[0].kind].lifts.get(
@@ -163,7 +159,7 @@ class Governor:
         load = load_of(rows)
         cost = self._costs.drafting(name, load, outlook.depth)[outlook.depth] / self._costs.plain(load)
         # The better lookup does, the more of the tokens that a drafter adds would have come cheaply anyway.
-        return lift > min(self._recently_free, _MOST_PRUDENCE) * self._speed * cost
+        return lift > min(self._free_speed.value, _MOST_PRUDENCE) * self._speed.value * cost
 
     def _probe(self, rows: Sequence[RequestStats], parked: Sequence[str]) -> list[Pass]:
         if not parked:
@@ -241,7 +237,7 @@ class Governor:
             self._splice(row)
         if free := self._free:
             both = self._weigh(rows, (done.drafter, LOOKUP, GRAMMAR))
-            gain = both.tokens - free.tokens - self._speed * (both.cost - free.cost)
+            gain = both.tokens - free.tokens - self._speed.value * (both.cost - free.cost)
             lift, count = records[0].lifts.get(level := bisect_right(_FREE_SPEEDS, free.speed), (0.0, 0))
             records[0].lifts[level] = lift + (gain - lift) * max(1 / (count + 1), 0.05), count + 1
 
@@ -258,10 +254,7 @@ class Governor:
 
     def choose(self, rows: Sequence[RequestStats]) -> list[Choice]:
         chosen = self._weigh(rows)
-        self._recent = (
-            _RECENT * self._recent[0] + (1 - _RECENT) * chosen.tokens,
-            _RECENT * self._recent[1] + (1 - _RECENT) * (chosen.cost + self._sunk),
-        )
+        self._speed.add(chosen.tokens, chosen.cost + self._sunk)
         if not self._depths:
             drafting = next((choice.draft for choice in chosen.choices if choice.width), None)
             self.reason = (
@@ -283,7 +276,7 @@ class Governor:
         ]
         longest = sum(max((len(chances) for _, chances in offer), default=0) for offer in offers)
         costs = self._costs.verifying(load, min(longest, _MOST_DRAFTED))
-        price = self._speed * len(rows) / costs[0]
+        price = self._speed.value * len(rows) / costs[0]
         best: list[tuple[Draft | None, list[float]]] = [
             max(offer, key=lambda one: _paying_cut(one[1], costs, price), default=(None, []))
             for offer in offers

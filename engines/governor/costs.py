@@ -5,7 +5,7 @@ so widths measured at different times stay comparable. What is unmeasured or sta
 so that it gets tried when, and only when, it might pay.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,8 +16,10 @@ from paceline.engines.governor.policy import RequestStats
 _PLAIN_EVERY = 256  # rounds; every width is judged against the plain step, so that must stay known
 _GUESSED_ROW = 0.05  # plain steps for one more token, until a width has been measured
 _GUESSED_DRAFT = 0.02  # likewise for each token of a drafter's pass
-_TRUST = 0.9
-_HOPE = 0.9
+# A wide draft is dear to try again, so a cost that was measured twice is doubted only slowly.
+_TRUST, _TRUSTED_FOR = 0.9, 2000  # of that cost, at least; and the rounds in which that halves
+_HOPE = 0.9  # of the slope so far, for widths that are beyond all that were measured
+_RECENT = 0.95  # of the latest rounds' speed, that is kept at each
 SECOND_HAND = 3  # measurements that a cost from elsewhere counts as: it guides, and soon gives way
 
 
@@ -59,7 +61,8 @@ class Curve:
             cell, below = self.cells[size], points[-1][1]
             doubt = 1 + (self.now - cell.at) / (10 * min(cell.count, 8) ** 3) if below else 1
             doubted = below + max(believed[size] - below, 0) / doubt
-            points.append((size, max(doubted, _TRUST * believed[size] * (cell.count > 1))))
+            trust = _TRUST / (1 + (self.now - cell.at) / _TRUSTED_FOR) if cell.count > 1 else 0.0
+            points.append((size, max(doubted, trust * believed[size])))
         result = [base]
         for (low, start), (high, end) in pairwise(points):
             if low >= most:
@@ -74,6 +77,21 @@ class Curve:
             slope = _HOPE * max((value - point[1]) / (size - point[0]) for point in (measured[0], middle))
         last = result[-1]
         return result + [last + slope * i for i in range(1, most - len(result) + 2)]
+
+
+class RecentSpeed:
+    """In plain speeds. It falls at once when an easy stretch, such as a copy, has ended."""
+
+    def __init__(self) -> None:
+        self.value = self._tokens = self._cost = 1.0
+        self._latest: deque[float] = deque(maxlen=4)
+
+    def add(self, tokens: float, cost: float) -> None:
+        self._latest.append(tokens / cost)
+        self._cost += (1 - _RECENT) * (cost - self._cost)
+        self._tokens += (1 - _RECENT) * (tokens - self._tokens)
+        self._tokens = min(self._tokens, max(self._latest) * self._cost)
+        self.value = max(self._tokens / self._cost, 1.0)
 
 
 def load_of(rows: Sequence[RequestStats]) -> tuple[int, int]:

@@ -20,6 +20,7 @@ class Draft:
     recalled: bool = False  # lookup: found in an earlier answer
     usable: int = 2**30  # how many of the tokens the grammar and the caps allow
     groups: Sequence[int] = ()  # of a draft that is spliced with lookup's: who proposed each token
+    lead: Sequence[int] = ()  # lookup's first tokens, if a drafter went on from those and not from its own
 
     @property
     def record(self) -> str:

@@ -6,7 +6,7 @@ searches again from every token that the drafter put in.
 
 from collections.abc import Callable, Sequence
 
-from paceline.engines.governor.policy import Draft, Follow
+from paceline.engines.governor.policy import LOOKUP, Draft, Follow
 
 Rates = Callable[[Draft, int], float]  # the chance that a token is right, if all before it were
 
@@ -35,6 +35,7 @@ def splice(drafted: Draft, found: Draft | None, follow: Follow, rates: Rates, mo
     chances: list[float] = []
     groups: list[int] = []
     own: Sequence[int] = drafted.tokens[: drafted.usable]
+    assumed = [*drafted.lead, *own[len(drafted.lead) :]]
     alive, start, searches, astray, lost = 1.0, 0, 0, False, False
     while (at := len(tokens)) < most and alive > _HOPELESS:
         if lost and searches < _SEARCHES:
@@ -52,10 +53,18 @@ def splice(drafted: Draft, found: Draft | None, follow: Follow, rates: Rates, mo
             chance, group = _together(chance, rival), BOTH
         elif len(offers) > 1:
             chance = _against(chance, rival)
-        astray |= group == LOOKUP_ALONE
+        astray |= assumed[at : at + 1] != [token]
         lost |= group in (DRAFTER, DRAFTER_ASTRAY)
         tokens.append(token)
         chances.append(chance)
         groups.append(group)
         alive *= chance
     return Draft(drafted.source, tokens, chances, groups=groups)
+
+
+def credit(draft: Draft, width: int) -> str:
+    """Whose its first tokens are, for the statistics."""
+    groups = {*draft.groups[:width]}
+    if LOOKUP_ALONE not in groups:
+        return draft.source
+    return draft.record if groups & {DRAFTER, DRAFTER_ASTRAY} else LOOKUP

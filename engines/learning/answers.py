@@ -21,6 +21,7 @@ from paceline.engines.messages import Sampling
 FORMAT_VERSION = 1
 BLOCK = 32  # rows
 MOST_ANSWERS = 4096
+_MOST_TIMES = 8  # that repeats are counted to
 _HELD_OUT = 8  # one prompt in so many is never trained on
 _FILE_BYTES = 4096  # that a file takes at least
 
@@ -32,19 +33,24 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
     held_out: bool
     first: int  # the position of `tokens[0]`, and of the first block
     prompt_size: int  # the position from which it is learnt: the answer's start, unless that is very long
-    tokens: list[int]
+    packed: bytes  # its tokens, as little-endian int32
+    times: int = 1  # that it has been given
     sampling: Sampling
     taps: tuple[int, ...]  # none where nothing can be trained
     blocks: list[str]  # for every token but the last, which the model never read
 
     @property
+    def tokens(self) -> Tokens:
+        return np.frombuffer(self.packed, "<i4")
+
+    @property
     def size(self) -> int:
         """The tokens that a drafter could have guessed."""
-        return self.first + len(self.tokens) - self.prompt_size - 1
+        return self.first + len(self.packed) // 4 - self.prompt_size - 1
 
     @property
     def with_lead(self) -> Tokens:
-        return np.array(self.tokens[max(0, self.prompt_size - self.first - LEAD) :], np.int32)
+        return self.tokens[max(0, self.prompt_size - self.first - LEAD) :]
 
     def spans(self) -> Iterator[tuple[str, int, int]]:
         """Each block, with the positions that it covers."""
@@ -74,7 +80,7 @@ def describe(
         held_out=not hashlib.blake2b(whole[:prompt_size].tobytes()).digest()[0] % _HELD_OUT,
         first=first,
         prompt_size=learnt,
-        tokens=whole[first:].tolist(),
+        packed=whole[first:].tobytes(),
         sampling=sampling,
         taps=taps,
         blocks=blocks if taps else [],
@@ -82,7 +88,7 @@ def describe(
 
 
 def _read(file: Path) -> Answer | None:
-    with suppress(OSError, msgspec.DecodeError):
+    with suppress(OSError, ValueError, msgspec.DecodeError):
         answer = msgspec.json.decode(file.read_bytes(), type=Answer)
         blocks = -(-(len(answer.tokens) - 1) // BLOCK) if answer.taps else 0
         sound = answer.size > 0 and len(answer.blocks) == blocks and all(map(str.isalnum, answer.blocks))
@@ -109,6 +115,7 @@ class Shelf:
         self._folder, self._most_bytes, self._hidden_size = folder, most_bytes, hidden_size
         self.answers: list[Answer] = []
         self.nbytes = self.damaged = self._latest = 0
+        self.full = False  # the cap has cost an answer
         self._keys: set[str] = set()
         self._users: Counter[str] = Counter()
         for name in ("answers", "blocks"):
@@ -141,7 +148,7 @@ class Shelf:
 
     @staticmethod
     def _own_bytes(answer: Answer) -> int:
-        return _FILE_BYTES + 7 * len(answer.tokens) + 16 * len(answer.sampling.logit_bias)
+        return _FILE_BYTES + 2 * len(answer.packed) + 16 * len(answer.sampling.logit_bias)
 
     def _enter(self, answer: Answer) -> None:
         self.answers.append(answer)
@@ -153,7 +160,13 @@ class Shelf:
 
     def add(self, answer: Answer, blocks: Mapping[str, bytes], after: int = 0) -> None:
         """`blocks` are those that were not here. Its number comes after `after`. Raises OSError."""
-        if self.has(answer) or not all(name in blocks or name in self._users for name in answer.blocks):
+        if self.has(answer):
+            index = next(index for index, one in enumerate(self.answers) if one.key == answer.key)
+            if (times := self.answers[index].times) < _MOST_TIMES:
+                self.answers[index] = msgspec.structs.replace(self.answers[index], times=times + 1)
+                self._write(self.answers[index])
+            return
+        if not all(name in blocks or name in self._users for name in answer.blocks):
             return
         self._latest = max(self._latest, after) + 1
         answer = msgspec.structs.replace(answer, number=self._latest)
@@ -164,17 +177,22 @@ class Shelf:
                 for name, rows in blocks.items():
                     if not (file := block_file(self._folder, name)).exists():
                         file.write_bytes(rows)
-                (partial := self._folder / "answers" / "next").write_bytes(msgspec.json.encode(answer))
-                partial.replace(self._file(answer))
+                self._write(answer)
         except OSError:
             if self.has(answer):
                 self._drop(len(self.answers) - 1)
             raise
 
+    def _write(self, answer: Answer) -> None:
+        (partial := self._folder / "answers" / "next").write_bytes(msgspec.json.encode(answer))
+        partial.replace(self._file(answer))
+
     def _trim(self) -> None:
-        """Any of the older half may go, so that some traffic of every age stays."""
+        """Any of the older half may go, so that some traffic of every age stays. Repeats stay longer."""
         while self.answers and (self.nbytes > self._most_bytes or len(self.answers) > MOST_ANSWERS):
-            self._drop(random.randrange(max(len(self.answers) // 2, 1)))
+            some = random.choices(range(max(len(self.answers) // 2, 1)), k=2)
+            self._drop(min(some, key=lambda index: self.answers[index].times))
+            self.full = True
 
     def _drop(self, index: int) -> None:
         answer = self.answers.pop(index)

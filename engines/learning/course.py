@@ -1,5 +1,6 @@
 """What is to be trained: a drafter that is loaded, if one can be, and otherwise a new one."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -38,27 +39,34 @@ def choose_course(
     assert spec.learning is not None
     model, paths = describe(Path(spec.path)), {one.name: one.path for one in spec.drafters}
     reason = "no kind that it can train is free to run" if ends else "the model gives no hidden states"
+    if spec.learning.suspended:
+        reason, ends = "a drafter is quarantined", None
     for kind, drafter in _candidates(spec, drafters) if ends else ():
         start = Path(paths.get(drafter.name, spec.path)) if drafter else None
+        own = folder / f"{kind}-{weights_identity(start) if start else 'new'}"
         try:
             student = make_student(job_for(spec, kind, start), model, ends)
-            if (need := lesson_bytes(shape_of(student), model)) > _MARGIN * spec.learning.memory_bytes:
-                raise TrainingError(
-                    f"training takes {format_bytes(need)}, and memory_bytes has no room for that"
-                )
+            need = lesson_bytes(shape_of(student), model)
+            if not (trains := need <= _MARGIN * spec.learning.memory_bytes):
+                lack = f"training takes {format_bytes(need)}, and memory_bytes has no room for that"
+                if not any(own.glob("drafter-*")):
+                    raise TrainingError(lack)
+                warn(f"the learnt drafter is trained no further: {lack}")
         except TrainingError as error:
             reason = str(error)
             if drafter:
                 warn(f"learn does not train {drafter.name}: {error}")
             continue
-        own = folder / f"{kind}-{weights_identity(start) if start else 'new'}"
-        course = Course(
-            folder=str(own),
-            kind=kind,
-            start=str(start) if start else None,
-            taps=tuple(student.taps),
-            context=min(student.sight.window or _CONTEXT, _CONTEXT),
-        )
-        return course, drafter
+        if not any(own.glob("drafter-*")) and (
+            others := sorted(folder.glob("*/drafter-*"), key=os.path.getmtime)
+        ):
+            now = drafter.name if drafter else "nothing"
+            warn(f"learn starts afresh from {now}, since {others[-1]} was trained from another start")
+        context = min(student.sight.window or _CONTEXT, _CONTEXT)
+        named = str(start) if start else None
+        taps = tuple(student.taps)
+        return Course(
+            folder=str(own), kind=kind, start=named, taps=taps, context=context, trains=trains
+        ), drafter
     warn(f"learn trains no drafter, and only feeds lookup: {reason}")
     return None

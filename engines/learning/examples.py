@@ -37,14 +37,14 @@ class KeptExamples:
             route.append((route.pop()[0] if route and route[-1][1] == first else first, last))
         unkept = [(-answer.first, 0)] if answer.first else []
         return Example(
-            answer.key, (*unkept, *route), answer.tokens[-1], answer.prompt_size, None, answer.first
+            answer.key, (*unkept, *route), int(answer.tokens[-1]), answer.prompt_size, None, answer.first
         )
 
     def sampling(self, example: Example) -> Sampling:
         return self._answers[example.key].sampling
 
     def tokens(self, example: Example) -> Ints:
-        return np.pad(np.array(self._answers[example.key].tokens, np.int32), (example.first, 0))
+        return np.pad(self._answers[example.key].tokens, (example.first, 0))
 
     def read(self, rows: Ints) -> mx.array:
         found, blocks = np.empty((len(rows), self._width), np.uint16), rows // BLOCK

@@ -1,6 +1,7 @@
 """The worker's part in learning: it keeps its answers, and puts each new drafter into service."""
 
 import fcntl
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from paceline.engines.drafters.loading import build_drafter, open_drafter
 from paceline.engines.drafters.lookup import LEAD, Answers
 from paceline.engines.learning.answers import Answer, Shelf, describe
 from paceline.engines.learning.course import choose_course
-from paceline.engines.learning.record import Record, drafter_folder, is_due, read_record
+from paceline.engines.learning.record import Record, drafter_folder, is_due, is_enough, read_record
 from paceline.engines.messages import Course, EngineSpec, Learning
 from paceline.engines.models.base import LoadError
 from paceline.engines.models.identity import weights_identity
@@ -52,31 +53,36 @@ class Keeper:
         self._record = Record()
         self._serving: int | None = None
         self._refused: set[int] = set()  # drafters that could not be loaded
-        self._unwritten: queue.Queue[tuple[Answer, dict[str, bytes]]] = queue.Queue()
+        self._unwritten: queue.Queue[tuple[Answer | None, dict[str, bytes]]] = queue.Queue()
         self._queued = self._written = 0  # bytes; each is changed by one thread
-        self._shelf = self._open_shelf(spec.learning.kept_bytes, warn)
+        self._most_bytes = spec.learning.kept_bytes
+        self._shelf = self._open_shelf(warn)
+        self._exists = os.path.exists(self._folder / LOCK)
         if chosen := choose_course(spec, self._folder, target.ends, drafters, warn):
             self._begin(*chosen, drafters, warn)
+        self._reviewed = self._record.count
         threading.Thread(target=self._write, name="answers", daemon=True).start()
 
-    def _open_shelf(self, most_bytes: int, warn: Say) -> Shelf | None:
+    def _open_shelf(self, warn: Say) -> Shelf | None:
         try:
             for folder in reversed([self._folder, *self._folder.parents[:2]]):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = (self._folder / LOCK).open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shelf = Shelf(self._folder, most_bytes, self._target.ends.hidden_size if self._target.ends else 0)
+            return self._read_shelf()
         except BlockingIOError:
             warn(f"it learns nothing new, since another server is learning in {self._folder}")
         except OSError as error:
             warn(f"it learns nothing new, since {self._folder} cannot be written: {error}")
-        else:
-            if shelf.damaged:
-                self._notify(
-                    f"{shelf.damaged} of the answers in {self._folder} were damaged, and are dropped"
-                )
-            return shelf
         return None
+
+    def _read_shelf(self) -> Shelf:
+        shelf = Shelf(
+            self._folder, self._most_bytes, self._target.ends.hidden_size if self._target.ends else 0
+        )
+        if shelf.damaged:
+            self._notify(f"{shelf.damaged} of the answers in {self._folder} were damaged, and are dropped")
+        return shelf
 
     def _begin(self, course: Course, start: Drafter | None, drafters: list[Drafter], warn: Say) -> None:
         assert self._target.ends is not None
@@ -85,6 +91,8 @@ class Keeper:
         except ValueError as error:
             warn(f"learn trains no drafter: {error}. `paceline forget` starts afresh")
             return
+        if self._record.rebuilt:
+            self._notify(f"the list of lessons in {course.folder} was damaged, and begins anew")
         self._course = course
         first = self._newer(warn) or start
         self._drafter = LearntDrafter(course.kind, course.taps, self._target.ends.hidden_size, first)
@@ -115,7 +123,8 @@ class Keeper:
 
     def recall(self, answers: Answers) -> None:
         kept = self._shelf.answers if self._shelf else []
-        answers.add(answer.with_lead for answer in kept if max(answer.tokens) < self._target.vocab_size)
+        sound = (one for one in kept if 0 <= one.tokens.min() <= one.tokens.max() < self._target.vocab_size)
+        answers.add(one.with_lead for one in sound for _ in range(one.times))
 
     def review(self, engine: "LoadedModel", wanted: Callable[[], bool]) -> bool:
         """After a lesson, while no request runs. False if it gave way because the worker was `wanted`."""
@@ -142,7 +151,13 @@ class Keeper:
             spares = engine.cache.memory.spares if engine.cache else []
             self._drafter.replace(drafter, [spare.state.sessions[drafter.kind] for spare in spares])
             engine.policy.adopt(drafter.kind, drafter.depth)
-        self.report(self.status())
+        if (
+            self._record.count == self._reviewed and self._shelf
+        ):  # the lesson failed, perhaps for lack of files
+            self._unwritten.put((None, {}))
+        else:
+            self.report(self.status())
+        self._reviewed = self._record.count
         return True
 
     def keep(self, sequence: "Sequence") -> None:
@@ -152,11 +167,9 @@ class Keeper:
         whole = state is not None and state.length >= len(sequence.tokens) - 1
         if self._shelf is None or private or not whole or len(sequence.answer) < 2:
             return
-        taps, context = (course.taps, course.context) if course else ((), LEAD)
+        taps, context = (course.taps, course.context) if course and course.trains else ((), LEAD)
         size = len(sequence.prompt.tokens)
         answer = describe(sequence.tokens, size, request.sampling, taps, context, _MOST_TOKENS)
-        if self._shelf.has(answer):
-            return
         if self._queued - self._written > UNWRITTEN_BYTES // 2:
             self._notify("some answers are not kept for learning, since the disk is too slow for them")
             return
@@ -172,7 +185,11 @@ class Keeper:
         while self._shelf is not None:
             answer, blocks = self._unwritten.get()
             try:
-                self._shelf.add(answer, blocks, self._record.studied)
+                if answer is None:
+                    self._shelf = self._read_shelf()
+                else:
+                    self._shelf.add(answer, blocks, self._record.studied)
+                self._check_room(self._shelf)
                 self.report(self.status())
             except OSError as error:
                 if (self._folder / LOCK).exists():
@@ -180,6 +197,10 @@ class Keeper:
             finally:
                 self._written += sum(map(len, blocks.values()))
                 self._unwritten.task_done()
+
+    def _check_room(self, shelf: Shelf) -> None:
+        if shelf.full and self._course and self._course.trains and not is_enough(shelf.answers, self._course):
+            self._notify("learn_bytes holds too few answers of this length for a lesson; raise it")
 
     def wait(self) -> None:
         self._unwritten.join()
@@ -192,7 +213,8 @@ class Keeper:
         )
         serving = course and self._serving and drafter_folder(course, self._serving)
         return Learning(
-            folder=str(self._folder) if self._shelf else None,
+            folder=str(self._folder) if self._exists else None,
+            keeps=self._shelf is not None,
             course=course,
             answers=len(answers),
             tokens=sum(answer.size + 1 for answer in answers),

@@ -33,7 +33,7 @@ from paceline.engines.learning.record import (
     write_record,
 )
 from paceline.engines.loop.loading import open_backend
-from paceline.engines.messages import Course, EngineSpec, LessonResult
+from paceline.engines.messages import Learn, LessonResult
 from paceline.engines.models.base import LoadError
 from paceline.engines.models.loading import load_ends
 from paceline.engines.offline.training import batches
@@ -56,16 +56,22 @@ _KEPT_RESULTS = 100
 
 
 class _Clock:
-    """Seconds of work. A lap in which the process was stopped counts as the one before it."""
+    """Seconds of work. A lap in which the process was stopped counts as the one before it.
 
-    def __init__(self) -> None:
-        self.seconds, self._lap, self._mark, self._stopped = 0.0, 0.0, time.monotonic(), False
+    On a CPU, neither does the time count in which other programs left it no core.
+    """
+
+    def __init__(self, *, on_cpu: bool) -> None:
+        self.seconds, self._lap, self._stopped, self._on_cpu = 0.0, 0.0, False, on_cpu
+        self._marks = time.monotonic(), time.process_time()
         signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_stopped", True))
 
     def lap(self) -> float:
-        before, self._mark = self._mark, time.monotonic()
-        self._lap, self._stopped = self._lap if self._stopped else self._mark - before, False
-        self.seconds += self._lap
+        before, self._marks = self._marks, (time.monotonic(), time.process_time())
+        passed, worked = (now - then for now, then in zip(self._marks, before, strict=True))
+        if not self._stopped:
+            self._lap = min(passed, worked) if self._on_cpu else passed
+        self.seconds, self._stopped = self.seconds + self._lap, False
         return self.seconds
 
 
@@ -89,7 +95,8 @@ def _latest(held_out: Sequence[Answer]) -> list[Answer]:
 
 
 class _Lesson:
-    def __init__(self, spec: EngineSpec, course: Course, progress: Callable[[str], None]) -> None:
+    def __init__(self, command: Learn, progress: Callable[[str], None]) -> None:
+        spec, course, self._most_s = command.spec, command.course, command.most_s or math.inf
         self._spec, self._course, self._progress = spec, course, progress
         self._folder, self._record = Path(course.folder), read_record(course)
         self._candidate = self._folder / "candidate"
@@ -131,8 +138,11 @@ class _Lesson:
         learner, shortlist = make_learner(job, student, self._kept, examples, self._ends, ops)
         rate = learning_rate(student, published=self._course.start is not None and shortlist is None)
         rate *= _COOLING ** max(record.repeats - 1, 0)
-        tokens, limit_s = sum(answer.size for answer in answers), _LESSON_S if record.count else _FIRST_S
-        clock, saved_s, anchors, steps = _Clock(), 0.0, 0, 0
+        tokens, limit_s = (
+            sum(answer.size for answer in answers),
+            min(_LESSON_S if record.count else _FIRST_S, self._most_s),
+        )
+        clock, saved_s, anchors, steps = _Clock(on_cpu=self._backend.gpu is None), 0.0, 0, 0
         for pieces in batches.steps(examples, student.sight, record.count):
             if (share := max(clock.lap() / limit_s, anchors / (_PASSES * tokens))) >= 1:
                 break
@@ -210,14 +220,14 @@ class _Lesson:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def take_lesson(spec: EngineSpec, course: Course, progress: Callable[[str], None]) -> str | None:
+def take_lesson(command: Learn, progress: Callable[[str], None]) -> str | None:
     """Returns why it failed, if it did."""
     try:
-        answers = read_answers(Path(course.folder).parent)
-        if is_due(answers, course, read_record(course)):
-            _Lesson(spec, course, progress).run(answers)
+        answers = read_answers(Path(command.course.folder).parent)
+        if is_due(answers, command.course, read_record(command.course)):
+            _Lesson(command, progress).run(answers)
     except FileNotFoundError:
-        return "its answers were dropped to stay within learn_bytes before it could use them"
+        return "answers that it needed were deleted, or dropped to stay within learn_bytes"
     except (LoadError, TrainingError, OSError) as error:
         return str(error)
     return None

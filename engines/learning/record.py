@@ -4,6 +4,7 @@ A course is one line of drafters, each trained from the one before. Its folder h
 drafter in service and the one before it, under their numbers, and the `candidate` that is being trained.
 """
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,24 +31,36 @@ class Record(msgspec.Struct, kw_only=True):
     losses: int = 0  # in a row
     count: int = 0  # of all lessons
     lessons: list[LessonResult] = []  # the latest
+    rebuilt: bool = False  # from the drafters' folders, since the file was damaged
+
+
+class _Versioned(msgspec.Struct):
+    version: int
 
 
 def read_record(course: Course) -> Record:
     """Raises ValueError for one that cannot be used."""
     file = Path(course.folder) / _FILE
     try:
-        record = msgspec.json.decode(file.read_bytes(), type=Record)
-    except FileNotFoundError:
+        if (
+            version := msgspec.json.decode(text := file.read_bytes(), type=_Versioned).version
+        ) == FORMAT_VERSION:
+            return msgspec.json.decode(text, type=Record)
+    except (FileNotFoundError, NotADirectoryError):
         return Record()
-    except (OSError, msgspec.DecodeError) as error:
-        raise ValueError(f"{file} cannot be read ({error})") from None
-    if record.version != FORMAT_VERSION:
-        raise ValueError(f"{file} is of format {record.version}, which a later release wrote")
-    return record
+    except OSError as error:
+        raise ValueError(f"{file} cannot be read ({error.strerror})") from None
+    except msgspec.DecodeError:
+        names = (folder.name.removeprefix("drafter-") for folder in file.parent.glob("drafter-*"))
+        previous, serving = [None, None, *sorted(int(name) for name in names if name.isdecimal())][-2:]
+        return Record(serving=serving, previous=previous, count=serving or 0, rebuilt=True)
+    raise ValueError(f"{file} is of format {version}, which a later release wrote")
 
 
 def write_record(course: Course, record: Record) -> None:
-    (partial := Path(course.folder) / f"{_FILE}.partial").write_bytes(msgspec.json.encode(record))
+    with (partial := Path(course.folder) / f"{_FILE}.partial").open("wb", buffering=0) as stream:
+        stream.write(msgspec.json.encode(msgspec.structs.replace(record, rebuilt=False)))
+        os.fsync(stream.fileno())
     partial.replace(partial.with_name(_FILE))
 
 
@@ -68,9 +81,13 @@ def fresh(trained: Sequence[Answer], record: Record) -> list[Answer]:
     return new if sum(answer.size for answer in new) >= least else []
 
 
-def is_due(answers: Sequence[Answer], course: Course, record: Record) -> bool:
+def is_enough(answers: Sequence[Answer], course: Course) -> bool:
     trained, held_out = usable(answers, course)
-    if len(trained) < _LEAST_TRAINED or len(held_out) < _LEAST_HELD_OUT:
+    return len(trained) >= _LEAST_TRAINED and len(held_out) >= _LEAST_HELD_OUT
+
+
+def is_due(answers: Sequence[Answer], course: Course, record: Record) -> bool:
+    if not (course.trains and is_enough(answers, course)):
         return False
     gaining = bool(record.count) and record.losses < PATIENCE and record.passes < _MOST_PASSES
-    return gaining or bool(fresh(trained, record))
+    return gaining or bool(fresh(usable(answers, course)[0], record))

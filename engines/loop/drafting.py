@@ -1,7 +1,6 @@
 """What each answer tries in a pass: gather drafts, and let the policy choose. Plain decoding has none."""
 
 from collections.abc import Callable
-from itertools import takewhile
 
 import mlx.core as mx
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from paceline.engines.drafters.base import Asking, Drafter
 from paceline.engines.drafters.learnt import LearntDrafter
 from paceline.engines.governor import GRAMMAR, LOOKUP, Draft, Pass
+from paceline.engines.governor.splice import credit
 from paceline.engines.loop.model import LoadedModel
 from paceline.engines.loop.sequence import Sequence
 from paceline.engines.loop.verifier import Trial, as_ints
@@ -25,13 +25,9 @@ _DRAFTS_TO_JUDGE = 12  # before a pairing is doubted
 
 def _sure_of(drafts: list[Draft]) -> list[int]:
     """The beginning of lookup's draft, as far as it is nearly certain."""
-    pairs = (
-        pair
-        for one in drafts
-        if one.source == LOOKUP
-        for pair in zip(one.tokens, one.confidence, strict=True)
-    )
-    return [token for token, _ in takewhile(lambda pair: pair[1] >= _SURE, pairs)]
+    found = next((one for one in drafts if one.source == LOOKUP), Draft(LOOKUP, []))
+    sure = next((at for at, chance in enumerate(found.confidence) if chance < _SURE), len(found.tokens))
+    return found.tokens[: min(sure, found.usable)]
 
 
 class Drafting:
@@ -55,7 +51,7 @@ class Drafting:
             trials = self._draft(sequences, planned, shared)
         if trials is None:
             trials = [
-                Trial(sequence, draft.source, draft.tokens[:width]) if draft else Trial(sequence)
+                Trial(sequence, credit(draft, width), draft.tokens[:width]) if draft else Trial(sequence)
                 for sequence, (draft, width) in zip(sequences, self._policy.choose(rows), strict=True)
             ]
         self._plain_run = 0 if any(len(trial.draft) for trial in trials) else self._plain_run + 1
@@ -144,8 +140,11 @@ class Drafting:
                 for sequence, proposal in zip(sequences, proposals, strict=True)
             ]
         mx.eval(awaited)
-        for sequence, (tokens, confidence) in zip(sequences, proposals, strict=True):
-            self._offer(sequence, Draft(drafter.kind, as_ints(tokens), np.nan_to_num(confidence).tolist()))
+        for sequence, one, (tokens, confidence) in zip(sequences, asking, proposals, strict=True):
+            lead = one.session.lead if one.session.stepwise else ()
+            self._offer(
+                sequence, Draft(drafter.kind, as_ints(tokens), np.nan_to_num(confidence).tolist(), lead=lead)
+            )
         self._policy.drafted(rows, planned)
         return None
 

@@ -340,6 +340,7 @@ class Scheduler:
         if self._engine.keeper is not None and not isinstance(sequence.outcome, RequestError):
             self._engine.keeper.keep(sequence)
         self._release(sequence)
+        sequence.row.allows = len  # or the two would keep each other alive
         if sequence.lookup is not None:
             sequence.lookup.remember(len(sequence.prompt.tokens))
 

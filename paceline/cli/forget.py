@@ -1,18 +1,32 @@
 """`paceline forget`."""
 
+import re
+import secrets
 import shutil
-import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import unquote
 
 from typer import Option
 
-_FORGOTTEN = ".forgotten-"
+from paceline.config.files import printable, visible
+
+_OURS = re.compile(r"[0-9a-f]{16}(\.forgotten-\w+)?")  # the folder may be a link to one that holds more
 
 
-def _size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+def _empty(folder: Path) -> int:
+    """Returns the bytes that it deleted."""
+    size = 0
+    for own in [one for one in visible(folder) if _OURS.fullmatch(one.name)]:
+        # Moved first, so that a running server can add nothing to it.
+        moved = own.rename(folder / f"{own.name[:16]}.forgotten-{secrets.token_hex(4)}")
+        size += sum(file.stat().st_size for file in moved.rglob("*") if file.is_file())
+        shutil.rmtree(moved.resolve())
+        moved.unlink(missing_ok=True)
+    with suppress(OSError):  # a link, or a server has begun again
+        folder.rmdir()
+    return size
 
 
 def forget(
@@ -26,7 +40,6 @@ def forget(
     A running server notices, and starts afresh.
     """
     from paceline.config import locations
-    from paceline.config.files import printable, visible
     from paceline.config.learning import learnt_folder
     from paceline.config.load import load_settings
     from paceline.config.settings import ConfigError
@@ -46,11 +59,7 @@ def forget(
         print(f"Nothing is kept in {root}.")
     try:
         for folder in folders:
-            # Moved first, so that a running server can add nothing to it.
-            moved = folder.rename(Path(tempfile.mkdtemp(prefix=_FORGOTTEN, dir=root)) / folder.name)
-            print(f"Forgot {format_bytes(_size(moved))} in {folder}")
-        for folder in root.glob(f"{_FORGOTTEN}*"):
-            shutil.rmtree(folder)
+            print(f"Forgot {format_bytes(_empty(folder))} in {folder}")
     except OSError as error:
         raise ConfigError(f"{error.filename} cannot be deleted: {error.strerror}") from None
     cache = settings.disk_cache_dir or settings.home / "cache"

@@ -14,6 +14,7 @@ from paceline.config.checkpoint import Checkpoint, CheckpointError, read_checkpo
 from paceline.config.drafters import kind_named
 from paceline.config.files import Stamp, printable, stamp
 from paceline.config.gguf.file_names import projectors_near, stem
+from paceline.config.learning import learnt_folder
 from paceline.config.load import nearest
 from paceline.config.ollama_store import LATEST
 from paceline.config.settings import (
@@ -333,7 +334,7 @@ class Catalog:
         entry = make(drafters)
         unsaid = not drafters and "draft_model" not in section.given()
         auto = AUTO in options.draft_model or (unsaid and self._settings.draft_model == (AUTO,))
-        if auto or (unsaid and entry.learns):
+        if auto or (unsaid and entry.learns and self._seeks_a_start(name)):
             fetch, paired = self._fetch if downloads else None, lambda more: make(drafters | more)
             return with_drafter(entry, paired, self._finder, self._budget, fetch, to_learn=not auto)
         if self._unasked in drafters and entry.plan.least > self._budget:
@@ -341,6 +342,12 @@ class Catalog:
             plain = section.model_copy(update={"draft_model": ()})
             return self._entry(name, checkpoint, files, plain, origin)
         return entry
+
+    def _seeks_a_start(self, name: str) -> bool:
+        """A published drafter that turns up later does not displace one that was learnt from nothing."""
+        begun = any(learnt_folder(self._settings.home, name).glob("*/*-new/drafter-*"))
+        declined = "draft_model" in self._settings.given() and not self._settings.draft_model
+        return not (begun or declined)
 
     def _add(self, entry: Entry) -> None:
         name, checkpoint, options = entry.id, entry.checkpoint, entry.options

@@ -67,6 +67,7 @@ class Entry:
             folder=str(learnt_folder(settings.home, self.id)),
             kept_bytes=options.learn_bytes,
             memory_bytes=memory.footprint.learning,
+            suspended=bool(quarantined),
         )
         return EngineSpec(
             model_id=self.id,

@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 
+from paceline.config.learning import NEW_KINDS
 from paceline.config.settings import Settings
 from paceline.engines.messages import (
     Event,
@@ -173,6 +174,8 @@ class Supervisor:
         active = {pending.record: pending for pending in self.requests.detach(worker.progress.active)}
         # Look-up drafts run no code of their own on the device, so they are never quarantined.
         present = set(worker.ready.drafters if worker.ready else self.entry.drafter_kinds)
+        if not worker.ready and self.entry.learns and not present:
+            present = {NEW_KINDS[0]}  # it may have been loading one that it had learnt
         drafters = sorted(present - {"lookup"} - set(worker.spec.disabled))
         report = worker.report("+".join(drafters) or "plain", len(active))
         file = self._reports.save(report)
@@ -220,7 +223,7 @@ class Supervisor:
 
     def _follow_learning(self, now: Learning) -> None:
         before, self.learning, name = self.learning, now, self.entry.id
-        if before is None and now.folder:
+        if before is None and now.keeps:
             log.info("%s keeps prompts and answers in %s; `paceline forget` deletes them", name, now.folder)
         if before and now.count > before.count and now.lessons:
             last = now.lessons[-1]

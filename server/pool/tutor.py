@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 Activity = Literal["collecting", "waiting", "training", "paused", "on_battery", "retrying", "unable"]
 _SILENT_S = 900.0  # of running, after which a lesson has hung
 _LONGEST_RETRY_S = 3600.0
+_SHORTEST_S = 15.0  # of a lesson
 _POWER_EVERY_S = 2.0
 
 
@@ -36,6 +37,11 @@ def on_battery() -> bool:
     with suppress(AttributeError, OSError, NotImplementedError):
         return (battery := psutil.sensors_battery()) is not None and battery.power_plugged is False
     return False
+
+
+def _time_for_training(slot: Slot, now: float) -> float | None:
+    """If the model will be unloaded for being idle. The rest of that time is for the lesson's test."""
+    return None if slot.pinned or not slot.idle_unload_s else (slot.used + slot.idle_unload_s - now) * 0.7
 
 
 @dataclass
@@ -73,7 +79,7 @@ class Tutor:
         if lesson and lesson.model is model:
             stopped: Activity = "on_battery" if self._on_battery else "paused"
             return "training" if lesson.running else stopped, lesson.stage
-        if not (state and state.course and state.folder):
+        if not (state and state.course and state.course.trains and state.keeps):
             return "unable", None
         if not state.due:
             return "collecting", None
@@ -118,10 +124,14 @@ class Tutor:
             if lesson.silent_s > _SILENT_S:
                 lesson.process.signal(signal.SIGKILL)
         elif free:
-            due = [one for one in models if one.state == "ready" and one.learning and one.learning.due]
-            first = min(due, key=lambda one: self._turns[one].at, default=None)
-            if first and self._turns[first].at <= now:
-                self._begin(first)
+            due = [slot for slot in slots if self._is_due(slot, now)]
+            if first := min(due, key=lambda slot: self._turns[slot.supervisor].at, default=None):
+                self._begin(first.supervisor, _time_for_training(first, now))
+
+    def _is_due(self, slot: Slot, now: float) -> bool:
+        model, seconds = slot.supervisor, _time_for_training(slot, now)
+        ready = model.state == "ready" and model.learning is not None and model.learning.due
+        return ready and self._turns[model].at <= now and (seconds is None or seconds >= _SHORTEST_S)
 
     def _notice_forgetting(self, model: Supervisor) -> None:
         """The worker holds a drafter and lookup's answers in memory, so it makes way for a new one."""
@@ -133,14 +143,14 @@ class Tutor:
             self._turns.pop(model, None)
             model.restart()
 
-    def _begin(self, model: Supervisor) -> None:
+    def _begin(self, model: Supervisor, most_s: float | None) -> None:
         assert model.worker and model.learning and model.learning.course
         try:
             self._lesson = _Lesson(model, WorkerProcess())
         except OSError as error:
             self._after(model, f"it could not be started: {error.strerror}")
         else:
-            command = Learn(model.worker.spec, model.learning.course)
+            command = Learn(model.worker.spec, model.learning.course, most_s)
             self._task = asyncio.create_task(self._attend(self._lesson, command))
 
     async def _attend(self, lesson: _Lesson, command: Learn) -> None:

@@ -68,6 +68,36 @@ def test_a_model_is_pinned_crashes_and_is_unloaded(page, server):
     expect(card.locator(".badge")).to_have_text(["ready"])
 
 
+def test_learning_is_shown(page, server):
+    def with_lessons(route):
+        found = route.fetch().json()
+        lesson = {
+            "time": "2026-01-01T00:00:00+00:00",
+            "adopted": True,
+            "candidate": 5.5,
+            "before": 1,
+            "lookup": 4.25,
+        }
+        found["models"][0]["learning"] = {
+            "activity": "training",
+            "stage": "40% of the lesson",
+            "answers": 600,
+            "tokens": 27_000,
+            "bytes": 2**28,
+            "most_bytes": 2**31,
+            "drafter": "<i>folder",
+            "lesson_count": 2,
+            "lessons": [lesson, lesson | {"adopted": False, "candidate": 5.4, "before": 5.6}],
+        }
+        route.fulfill(json=found)
+
+    page.route("**/admin/api/models", with_lessons)
+    page.goto("/admin")
+    for text in ("Training: 40% of the lesson", "Answers kept600", "5.60drafter, 4.25 lookup", "<i>folder"):
+        expect(page.locator(".learning")).to_contain_text(text)
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_output_and_names_stay_text(page, server):
     page.goto("/admin#chat")
     page.locator("#chat-options").get_by_label("Model").select_option("<b>bold")

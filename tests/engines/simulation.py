@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from paceline.engines.governor import Draft, Governor, RequestStats
+from paceline.engines.governor import LOOKUP, Draft, Governor, RequestStats
 
 STEP_S = 0.01
 
@@ -77,12 +77,15 @@ class Run:
             chances if self.telling else [0.6] * depth,
         )
 
-    def answer(self, tokens, rate, kind="prose", batch=1):
-        """Returns the speed, in plain speeds."""
+    def answer(self, tokens, rate, kind="prose", batch=1, copying=None):
+        """Returns the speed, in plain speeds. Lookup is off, or if `copying` right, or else at a loss."""
         governor, began, made = self.governor, self.steps, 0
         rows = [RequestStats(kind=kind, context=600, remaining=10**6) for _ in range(batch)]
         while made < tokens * batch:
             governor.begin()
+            for row in rows if copying is not None else ():
+                row.follow = lambda after: None
+                row.drafts += [Draft(LOOKUP, [0] * 63, [0.98] * 63)] * copying
             for planned in governor.plan(rows):
                 self.spend(cost := self.machine.draft(planned.depth))
                 self.probing += cost * planned.probe

@@ -76,6 +76,15 @@ def test_drafting_shrinks_under_load():
     assert widths[8] < widths[1] / 3
 
 
+def test_a_drafter_goes_on_drafting_prose_after_lookup_has_copied():
+    run = Run(Machine(through({1: 1, 64: 7.3})))
+    alone = run.answer(2000, 0.7)
+    for _ in range(3):
+        assert run.answer(1000, 0.7, copying=True) > 6
+        prose = run.answer(150, 0.7, copying=False)
+    assert prose > 0.85 * alone > 1.2
+
+
 def test_never_drafts_past_its_cap():
     run = Run(FLAT, most=3)
     run.answer(500, 0.95)

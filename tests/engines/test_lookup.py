@@ -71,3 +71,10 @@ def test_a_repeated_request_is_drafted_unless_it_opts_out(tiny):
     assert second.accepted("lookup") >= 20
     assert first.accepted() == third.accepted() < 10
     assert first.cached == third.cached == 0
+
+
+def test_a_copy_follows_its_source_past_lookalikes():
+    shared = list(range(100, 200))
+    text = [token for item in range(20) for token in (*shared, item % 2, 300 + item)]
+    copied = text[: 7 * 102 + 101]
+    assert Lookup([*text, 999, *copied], None).propose().tokens[0] == 307

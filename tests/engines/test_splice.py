@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from paceline.engines.drafters.lookup import Lookup
 from paceline.engines.governor import Draft
-from paceline.engines.governor.splice import splice
+from paceline.engines.governor.splice import credit, splice
 from tests.engines.harness import Rig, coach, request
 
 
@@ -27,6 +27,20 @@ def test_a_drafter_goes_on_where_a_match_is_in_doubt():
     text = [*shared, 1, 100, *shared, 2, 101, *shared, 3, 102, *shared[:-3]]
     unsure, sure = [0.2] * 3, [0.99] * 2
     assert spliced(text, [0, 0, 0, 4, 5], unsure + sure) == [*shared[-3:], 4, 5]
+
+
+def test_tokens_are_credited_to_who_proposed_them():
+    lookup = Lookup([*range(10, 60), *range(10, 50)], None)
+
+    def credited(tokens, confidence):
+        draft = Draft("mtp", tokens, confidence)
+        return credit(
+            splice(draft, lookup.propose(), lookup.propose, lambda one, at: one.confidence[at], 4), 4
+        )
+
+    assert credited([1, 2], [0.1, 0.1]) == "lookup"
+    assert credited([50, 51, 52, 53], [0.9] * 4) == "mtp"
+    assert credited([12], [0.999]) == "mtp+lookup"
 
 
 @given(

@@ -66,6 +66,13 @@ def test_a_system_prompt_is_stored_once_and_some_old_traffic_stays(tmp_path):
     assert numbers[-80:] == list(range(221, 301)) and len(numbers) < 250 and numbers[0] < 30
 
 
+def test_repeats_are_counted(tmp_path):
+    shelf = Shelf(tmp_path, 10**6, WIDTH)
+    for answer in ([1, 2], [1, 3], [1, 2], [1, 2]):
+        add(shelf, [7], answer)
+    assert [answer.times for answer in read_answers(tmp_path)] == [3, 1]
+
+
 def test_what_a_crash_left_half_written_is_dropped(tmp_path):
     shelf = Shelf(tmp_path, 10**6, WIDTH)
     for index in range(3):

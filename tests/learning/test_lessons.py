@@ -12,7 +12,7 @@ import pytest
 from paceline.engines.learning import lesson
 from paceline.engines.learning.answers import read_answers
 from paceline.engines.learning.examples import KeptExamples
-from paceline.engines.messages import LearningSpec, Sampling
+from paceline.engines.messages import Learn, LearningSpec, Sampling
 from paceline.engines.models.base import Feed
 from paceline.engines.models.loading import load_ends
 from paceline.engines.offline.training import learner as learner_module
@@ -25,8 +25,8 @@ HOUSE = 'start: ("kitchen lamp" | "garage door") " is " ("on" | "off") " now, an
 SYSTEM = prompt(300)
 
 
-def learner(model, folder, *drafters, off=("lookup",), kept_bytes=2**30, **settings):
-    learning = LearningSpec(folder=str(folder / "learnt/name"), kept_bytes=kept_bytes, memory_bytes=2**33)
+def learner(model, folder, *drafters, off=("lookup",), kept_bytes=2**30, memory=2**33, **settings):
+    learning = LearningSpec(folder=str(folder / "learnt/name"), kept_bytes=kept_bytes, memory_bytes=memory)
     return Rig(model, *drafters, off=off, learning=learning, **settings)
 
 
@@ -46,7 +46,7 @@ def answer_some(rig, indices=range(48), grammar=HOUSE):
 def teach(rig):
     keeper = rig.engine.keeper
     assert keeper.status().due
-    assert lesson.take_lesson(rig.engine.spec, keeper.status().course, lambda stage: None) is None
+    assert lesson.take_lesson(Learn(rig.engine.spec, keeper.status().course), lambda stage: None) is None
     assert keeper.review(rig.engine, lambda: False)
     return keeper.status()
 
@@ -94,7 +94,7 @@ def test_what_is_kept_is_the_models_own_hidden_states_even_after_a_cache_hit(ste
     course, target = rig.engine.keeper.status().course, rig.engine.target
     answer = read_answers(Path(course.folder).parent)[-1]
     assert answer.first == 32
-    tokens = [*SYSTEM[:32], *answer.tokens[:-1]]
+    tokens = [*SYSTEM[:32], *answer.tokens[:-1].tolist()]
     taps = target.forward([Feed(target.new_state(), mx.array(tokens), 0, 1)], frozenset(course.taps)).taps
     expected = np.array(mx.concatenate([taps[tap] for tap in course.taps], axis=1).astype(mx.float32))[32:]
     kept = KeptExamples(Path(course.folder).parent, expected.shape[1])
@@ -116,7 +116,7 @@ def test_new_traffic_is_mixed_with_old_and_the_drafter_before_is_kept(steady, ho
     rig = learner(steady.llama, home)
     old, before = rig.engine.keeper.status(), rig.engine.drafters[0].serving
     answer_some(rig, range(100, 140), 'start: "Quick brown foxes jump over " ("a" | "the") " lazy dog"')
-    assert lesson.take_lesson(rig.engine.spec, old.course, lambda stage: None) is None
+    assert lesson.take_lesson(Learn(rig.engine.spec, old.course), lambda stage: None) is None
     assert not rig.engine.keeper.review(rig.engine, wanted=lambda: True)
     assert rig.engine.drafters[0].serving is before
     assert rig.engine.keeper.review(rig.engine, wanted=lambda: False)
@@ -163,6 +163,39 @@ def test_a_record_from_a_later_release_is_left_alone(steady, home):
     rig = learner(steady.llama, home)
     assert "a later release wrote" in rig.ready.fallbacks[0]
     assert answer_some(rig, [300]) and file.read_text() == later
+
+
+def test_what_was_learnt_serves_without_its_record_or_memory_to_train(steady, home):
+    next(home.rglob("lessons.json")).write_text("")
+    rig = learner(steady.llama, home, memory=0)
+    assert (rig.ready.engine, rig.engine.keeper.status().due) == ("dflash", False)
+    assert "trained no further" in rig.ready.fallbacks[0] and "was damaged" in rig.notices[0]
+
+
+def test_it_says_when_another_start_sets_aside_what_was_learnt(steady, home):
+    assert (
+        "drafter-1 was trained from another start"
+        in learner(steady.llama, home, steady.dflash(steady.llama)).ready.fallbacks[0]
+    )
+
+
+@pytest.mark.parametrize("lost", ["answers", "blocks"])
+def test_it_recovers_when_its_files_are_deleted(steady, home, lost):
+    rig = learner(steady.llama, home)
+    keeper = rig.engine.keeper
+    shutil.rmtree(next(home.rglob(lost)))
+    lesson.take_lesson(Learn(rig.engine.spec, keeper.status().course), lambda stage: None)
+    keeper.review(rig.engine, lambda: False)
+    keeper.wait()
+    assert (keeper.status().answers, keeper.status().due) == (0, False)
+    answer_some(rig, [1, 2])
+    assert len(read_answers(Path(keeper.status().folder))) == 2
+
+
+def test_it_says_when_the_cap_is_too_small_for_a_lesson(steady, tmp_path):
+    rig = learner(steady.llama, tmp_path, kept_bytes=300_000)
+    answer_some(rig, range(20))
+    assert "learn_bytes holds too few answers" in rig.notices[0]
 
 
 def test_a_drafter_that_cannot_be_trained_serves_beside_a_new_one(steady, tmp_path):

@@ -42,7 +42,13 @@ def forget(home, *flags):
     return subprocess.run([*PACELINE, "forget", *flags], env=environment, capture_output=True, text=True)
 
 
-def test_it_learns_while_idle_gives_way_survives_and_forgets(tiny, tmp_path):
+@pytest.fixture
+def model(tiny, tmp_path):
+    """With no drafter beside it."""
+    return shutil.copytree(tiny.llama, tmp_path / "models/house")
+
+
+def test_it_learns_while_idle_gives_way_survives_and_forgets(model, tmp_path):
     battery, home = tmp_path / "battery", tmp_path / "home"
     battery.touch()
     env = {
@@ -52,7 +58,7 @@ def test_it_learns_while_idle_gives_way_survives_and_forgets(tiny, tmp_path):
         "PYTHONPATH": Path(__file__).parent / "site",
         "TEST_BATTERY": battery,
     }
-    with serve("--model", tiny.llama, "--learn", env=env) as server:
+    with serve("--model", model, "--learn", env=env) as server:
         assert (learning(server)["activity"], server.status()["fallbacks"]) == ("collecting", [])
         assert "`paceline forget` deletes them" in server.log()
         worker = server.status()["pid"]
@@ -95,17 +101,17 @@ def test_it_learns_while_idle_gives_way_survives_and_forgets(tiny, tmp_path):
         assert home.joinpath("learnt").stat().st_mode & 0o077 == 0
         copy = shutil.copytree(learning(server)["drafter"], tmp_path / "copy")
 
-    with serve("--model", tiny.llama, "--draft-model", copy, "--draft-tokens", 7) as server:
+    with serve("--model", model, "--draft-model", copy, "--draft-tokens", 7) as server:
         reply = ask(server, 2)
         assert (text(reply), server.status()["fallbacks"], learning(server)) == (before[2], [], None)
         assert not server.home.joinpath("learnt").exists()
 
-    with serve("--model", tiny.llama, "--learn", env=env) as server:
+    with serve("--model", model, "--learn", env=env) as server:
         assert (server.status()["engine"], learning(server)["answers"]) == ("dflash", 64)
         mistake = forget(home, "--model", "other")
-        assert mistake.returncode == 2 and "These have learnt: tiny-llama" in mistake.stderr
+        assert mistake.returncode == 2 and "These have learnt: house" in mistake.stderr
         worker = server.status()["pid"]
-        assert "Forgot" in forget(home, "--model", tiny.llama).stdout
+        assert "Forgot" in forget(home, "--model", model).stdout
         until(lambda: (now := server.status())["pid"] != worker and now["state"] == "ready")
         assert (server.status()["engine"], learning(server)["answers"]) == ("plain", 0)
         assert [file.name for file in home.glob("learnt/**/*") if file.is_file()] == ["lock"]
@@ -121,19 +127,30 @@ def test_it_learns_while_idle_gives_way_survives_and_forgets(tiny, tmp_path):
         (["--deterministic"], "learn has no effect: deterministic"),
     ],
 )
-def test_it_says_why_it_cannot_learn(tiny, flags, reason):
-    with serve("--model", tiny.llama, "--learn", *flags) as server:
+def test_it_says_why_it_cannot_learn(model, flags, reason):
+    with serve("--model", model, "--learn", *flags) as server:
         assert text(ask(server, 0))
         status = server.status()
         assert [reason in one for one in status["fallbacks"]] == [True]
         assert status["memory"]["learning"] == 0
 
 
-def test_it_finds_the_models_own_drafter_to_start_from(tiny, tmp_path):
-    model = shutil.copytree(tiny.llama, tmp_path / "house")
-    drafter = shutil.copytree(tiny.dflash(tiny.llama), tmp_path / "house-DFlash")
+def test_forget_follows_a_link_and_deletes_only_its_own(tmp_path):
+    (own := tmp_path / "disk" / ("0a" * 8)).mkdir(parents=True)
+    for file in (own / "lock", tmp_path / "disk/notes.txt"):
+        file.touch()
+    (tmp_path / "learnt").mkdir()
+    (tmp_path / "learnt/model").symlink_to(tmp_path / "disk")
+    assert forget(tmp_path).returncode == 0
+    assert [file.name for file in (tmp_path / "disk").iterdir()] == ["notes.txt"]
+
+
+def test_it_finds_the_models_own_drafter_to_start_from(tiny, model):
+    drafter = shutil.copytree(tiny.dflash(tiny.llama), model.with_name("house-DFlash"))
     with serve("--model", model, "--learn") as server:
         status = server.status()
         assert (status["engine"], status["fallbacks"]) == ("dflash", [])
         assert status["learning"]["started_from"] == str(drafter)
         assert status["memory"]["learning"] > 0
+    with serve("--model", model, "--learn", config="draft_model = []") as server:
+        assert (server.status()["engine"], learning(server)["started_from"]) == ("plain", None)

@@ -94,7 +94,7 @@ class Replay:
     def lookup(self, served: Iterable[Example], examples: Sequence[Example]) -> list[int]:
         """With the store of earlier answers that a server would have after `served`."""
         answers, rounds = Answers(), []
-        answers.add(self._store.tokens(one)[max(0, one.prompt_size - LEAD) :] for one in served)
+        answers.add(self._store.tokens(one)[max(0, one.prompt_size - LEAD) :].copy() for one in served)
         for example in examples:
             tokens, size = self._known(example)
             lookup, rest = Lookup(tokens[: size + 1], answers), tokens[size + 1 :]

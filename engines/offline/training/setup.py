@@ -81,7 +81,7 @@ def make_learner(
     job: Job, student: Student, store: Examples, examples: Sequence[Example], ends: Ends, ops: Ops
 ) -> tuple[Learner, Shortlist | None]:
     chance = np.random.default_rng(job.seed)
-    answered = np.concatenate([store.tokens(example)[example.prompt_size :] for example in examples])
+    answered = np.concatenate([store.tokens(example)[example.prompt_size :].copy() for example in examples])
     counts = np.bincount(answered, minlength=ends.vocab_size).astype(np.int32)
     used, (tokens, narrowed) = np.flatnonzero(counts).astype(np.int32), _vocabulary(job, ends, counts)
     head = head_rows(ends, tokens)

@@ -7,3 +7,4 @@ from types import SimpleNamespace
 import psutil
 
 psutil.sensors_battery = lambda: SimpleNamespace(power_plugged=not Path(os.environ["TEST_BATTERY"]).exists())
+os.nice = lambda _: 0  # or the other tests would leave a lesson no time
