@@ -8,6 +8,11 @@ namespace {
 
 constexpr int kLeastTiles = 4;  // of rows, for which unpacking a panel pays
 constexpr int kMostTiles = 128 / kRows;
+#if defined(ISA_avx2)
+constexpr int kDenseRows = 5;  // with no scales to hold, ten sums fit the registers
+#else
+constexpr int kDenseRows = kRows;
+#endif
 
 // out[R][kPanel] = rows . panel. A step of bfloat16 is two deep.
 template <int R, Storage storage>
@@ -28,6 +33,10 @@ __attribute__((noinline)) void dense_tile(const byte* panel, size_t steps, const
       EACH_SUM sums[r][v] = dot_pairs(sums[r][v], w[v], splat_word(x[r] + 4 * k));
 #else
       EACH_SUM sums[r][v] = fma(low_half(w[v]), splat(load<float>(x[r] + 8 * k)), sums[r][v]);
+      if constexpr (R > kRows) {  // the words are read again, or they would push sums out of the registers
+        asm volatile("" ::: "memory");
+        EACH_VECTOR w[v] = load<U>(panel + 4 * W * v);
+      }
       EACH_SUM sums[r][v] = fma(high_half(w[v]), splat(load<float>(x[r] + 8 * k + 4)), sums[r][v]);
 #endif
     } else {
@@ -78,7 +87,7 @@ INLINE void claim(const Product& job, int row, int rows, int column) {
 void product(const Panels& matrix, const Product& job) {
   const Coded* coded = matrix.storage == Storage::coded ? &loops_for(matrix) : nullptr;
   const auto many = coded ? coded->many : nullptr;
-  const int most = coded ? coded->height : kRows;
+  const int most = coded ? coded->height : kDenseRows;
   alignas(64) float sums[kMostTiles * kRows * kPanel];
   for (int column = 0; column < job.count; column += kPanel) {
     const byte* panel = matrix.data + (job.first + column) / kPanel * matrix.panel_bytes;
@@ -96,7 +105,7 @@ void product(const Panels& matrix, const Product& job) {
       int rows = min(height, job.row_count - row);
       claim(job, row, rows, column);
       if (coded) coded->tiles[rows - 1](matrix, panel, job.rows + row, ahead, sums);
-      else with_rows(rows, [&]<int R>() { tile<R>(matrix, panel, job.rows + row, ahead, sums); });
+      else with_rows<kDenseRows>(rows, [&]<int R>() { tile<R>(matrix, panel, job.rows + row, ahead, sums); });
       finish(matrix, job, row, rows, column, sums);
     }
   }
