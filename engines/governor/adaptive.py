@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from paceline.engines.governor.acceptance import Acceptance
 from paceline.engines.governor.costs import Costs, RecentSpeed, load_of
 from paceline.engines.governor.learnt import Learnt
@@ -18,8 +20,8 @@ _MARGIN = 1.02  # a draft must beat the plain step by this, since that can be qu
 _HORIZON = 128  # tokens over which catching up is expected to pay off; later, as many as have been answered
 _LONGEST_WAIT = 512  # rounds between probes
 _FREE_SPEEDS = (1.1, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 7.0)  # what a drafter adds to is learnt for each
-_LIFTS_TO_TRUST = 3
-_MOST_PRUDENCE = 2.0
+_LIFTS_TO_TRUST = 2
+_MOST_PRUDENCE = 3.0  # times its cost, that a drafter must add to a lookup that does well
 
 
 @dataclass
@@ -96,13 +98,15 @@ class Governor:
 
     def learnt(self) -> Learnt:
         costs, records = self._costs.learnt(), self._records.items()
-        return Learnt(costs.timings, costs.catching_up, [one.acceptance.rates(*key) for key, one in records])
+        rates = [replace(one.acceptance.rates(*key), lifts=dict(one.lifts)) for key, one in records]
+        return Learnt(costs.timings, costs.catching_up, rates)
 
     def resume(self, learnt: Learnt) -> None:
         """Before the first round. A parked drafter is probed again soon, as the traffic may have changed."""
         self._costs.resume(learnt)
         for rates in learnt.rates:
             self._records[rates.source, rates.kind].acceptance.resume(rates)
+            self._records[rates.source, rates.kind].lifts = dict(rates.lifts)
 
     def adopt(self, drafter: str, depth: int) -> None:
         """Its costs stay, since its shape is the same."""

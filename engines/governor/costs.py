@@ -17,7 +17,8 @@ _PLAIN_EVERY = 256  # rounds; every width is judged against the plain step, so t
 _GUESSED_ROW = 0.05  # plain steps for one more token, until a width has been measured
 _GUESSED_DRAFT = 0.02  # likewise for each token of a drafter's pass
 # A wide draft is dear to try again, so a cost that was measured twice is doubted only slowly.
-_TRUST, _TRUSTED_FOR = 0.9, 2000  # of that cost, at least; and the rounds in which that halves
+_TRUST, _TRUSTED_FOR = 0.9, 2000  # of that cost, at least; and the rounds in which that halves, at most
+_FEW = 4  # measurements
 _HOPE = 0.9  # of the slope so far, for widths that are beyond all that were measured
 _RECENT = 0.95  # of the latest rounds' speed, that is kept at each
 SECOND_HAND = 3  # measurements that a cost from elsewhere counts as: it guides, and soon gives way
@@ -43,7 +44,8 @@ class Curve:
         cell = self.cells.setdefault(size, _Cell(value, 0, self.now))
         age, surprise = self.now - cell.at, min(max(value / cell.value, 0.6), 1.5)
         cell.count, cell.at = cell.count + 1, self.now
-        if cell.count == 2 and value < 0.75 * cell.value:  # a first run may compile a kernel
+        # A first run may compile a kernel, and a width that has once seemed dear is seldom tried again.
+        if cell.count <= _FEW and value < 0.9 * cell.value:
             cell.value = value
             return 1.0
         cell.value *= surprise ** max(1 / cell.count, 0.02, min(0.5, age / 400))
@@ -55,13 +57,14 @@ class Curve:
         sizes, ceiling, believed = sorted(self.cells.keys() - {0}), float("inf"), {}
         for size in reversed(sizes):  # a size seldom measured costs no more than a larger one
             cell = self.cells[size]
-            ceiling = believed[size] = cell.value if cell.count > 4 else min(ceiling, cell.value)
+            ceiling = believed[size] = cell.value if cell.count > _FEW else min(ceiling, cell.value)
         points = [(0, base)]
         for size in sizes:
             cell, below = self.cells[size], points[-1][1]
             doubt = 1 + (self.now - cell.at) / (10 * min(cell.count, 8) ** 3) if below else 1
             doubted = below + max(believed[size] - below, 0) / doubt
-            trust = _TRUST / (1 + (self.now - cell.at) / _TRUSTED_FOR) if cell.count > 1 else 0.0
+            span = _TRUSTED_FOR * min(cell.count / (2 * _FEW), 1) ** 2
+            trust = _TRUST / (1 + (self.now - cell.at) / span) if cell.count > 1 else 0.0
             points.append((size, max(doubted, trust * believed[size])))
         result = [base]
         for (low, start), (high, end) in pairwise(points):

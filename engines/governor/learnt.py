@@ -22,6 +22,7 @@ class Rates(Struct, frozen=True):
     by_position: Annotated[list[Tally], Meta(min_length=1)]
     by_level: dict[int, Tally]
     by_both: list[tuple[int, int, Tally]]
+    lifts: dict[int, tuple[float, Count]] = {}  # what the drafter has added to free drafts
 
 
 class Learnt(Struct, frozen=True):
