@@ -45,7 +45,7 @@ class Curve:
         age, surprise = self.now - cell.at, min(max(value / cell.value, 0.6), 1.5)
         cell.count, cell.at = cell.count + 1, self.now
         # A first run may compile a kernel, and a width that has once seemed dear is seldom tried again.
-        if cell.count <= _FEW and value < 0.9 * cell.value:
+        if cell.count <= _FEW and value < 0.75 * cell.value:
             cell.value = value
             return 1.0
         cell.value *= surprise ** max(1 / cell.count, 0.02, min(0.5, age / 400))
