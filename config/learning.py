@@ -3,10 +3,10 @@
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
 
 from paceline.config.checkpoint import Checkpoint
 from paceline.config.drafters import MTP_PREFIXES, DrafterKind
+from paceline.config.locations import file_name
 
 STEP_ROWS = 512  # of a training step: anchors times the block size
 STEP_CONTEXT = 4096  # rows, unless one answer alone sees more
@@ -30,7 +30,7 @@ _HEAD_WIDTH = 64
 
 def learnt_folder(home: Path, model_id: str | None = None) -> Path:
     """Of all models, or of one name. Inside that is a folder for each checkpoint that has had the name."""
-    name = quote((model_id or "").replace("/", "--"), safe="")
+    name = file_name(model_id or "")
     return home / "learnt" / (f"%2E{name[1:]}" if name.startswith(".") else name)
 
 

@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from paceline.config import ollama_store
 from paceline.config.gguf.file_names import stem
@@ -52,3 +53,8 @@ def model_id(location: str) -> str:
         return location
     name = Path(os.path.abspath(location)).name
     return name if os.path.isdir(location) else stem(name) or name
+
+
+def file_name(model_id: str) -> str:
+    """For what is stored about a model."""
+    return quote(model_id.replace("/", "--"), safe="")

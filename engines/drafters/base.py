@@ -41,9 +41,8 @@ class Session:
     layers: list[LayerCache]
     target: ModelState | None = None  # of the same sequence, for a drafter that attends to its keys
     shift: int = 0  # a new token's position in the target, minus its index
-    lead: Sequence[
-        int
-    ] = ()  # the next tokens, if lookup is sure of them; a stepwise drafter goes on from those
+    # The next tokens, if lookup is sure of them. A stepwise drafter goes on from those.
+    lead: Sequence[int] = ()
     stepwise: bool = False  # it has drafted so
 
     @property

@@ -11,10 +11,14 @@ from paceline.engines.models.base import join, rows_of
 Steps = list[tuple[mx.array, mx.array]]  # at each depth, the logits [1, V] and the token [1] picked from them
 
 
+def _taken_at(one: Asking, steps: Steps, at: int) -> mx.array:
+    lead = one.session.lead
+    return mx.array([lead[at]], mx.int32) if at < len(lead) else steps[at][1]
+
+
 def taken(one: Asking, steps: Steps) -> list[mx.array]:
     """The tokens that the draft went on from: its own, after the session's lead."""
-    lead = one.session.lead
-    return [mx.array([lead[at]], mx.int32) if at < len(lead) else own for at, (_, own) in enumerate(steps)]
+    return [_taken_at(one, steps, at) for at in range(len(steps))]
 
 
 def draw(asking: Sequence[Asking], depth: int, advance: Callable[[int, mx.array], mx.array]) -> list[Steps]:
@@ -29,7 +33,7 @@ def draw(asking: Sequence[Asking], depth: int, advance: Callable[[int, mx.array]
             ahead = join(taken(one, own)) if own and one.sampler.adjusts else None
             adjusted = one.sampler.adjust(rows_of(logits, index, 1), ahead)
             own.append((adjusted, one.sampler.pick(adjusted, step)))
-        ids = join([taken(one, own)[-1] for one, own in zip(asking, made, strict=True)])
+        ids = join([_taken_at(one, own, step) for one, own in zip(asking, made, strict=True)])
     return made
 
 

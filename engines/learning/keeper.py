@@ -151,9 +151,8 @@ class Keeper:
             spares = engine.cache.memory.spares if engine.cache else []
             self._drafter.replace(drafter, [spare.state.sessions[drafter.kind] for spare in spares])
             engine.policy.adopt(drafter.kind, drafter.depth)
-        if (
-            self._record.count == self._reviewed and self._shelf
-        ):  # the lesson failed, perhaps for lack of files
+        if self._record.count == self._reviewed and self._shelf:
+            # The lesson failed, perhaps for lack of files, so the folder is read again.
             self._unwritten.put((None, {}))
         else:
             self.report(self.status())

@@ -42,9 +42,8 @@ def read_record(course: Course) -> Record:
     """Raises ValueError for one that cannot be used."""
     file = Path(course.folder) / _FILE
     try:
-        if (
-            version := msgspec.json.decode(text := file.read_bytes(), type=_Versioned).version
-        ) == FORMAT_VERSION:
+        text = file.read_bytes()
+        if (version := msgspec.json.decode(text, type=_Versioned).version) == FORMAT_VERSION:
             return msgspec.json.decode(text, type=Record)
     except (FileNotFoundError, NotADirectoryError):
         return Record()

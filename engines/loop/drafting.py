@@ -23,11 +23,15 @@ _SURE = 0.95  # of a lookup token, for a drafter to go on from it and not from i
 _DRAFTS_TO_JUDGE = 12  # before a pairing is doubted
 
 
+def _confident(draft: Draft, least: float) -> int:
+    """How many of its first tokens have at least that confidence."""
+    return next((at for at, chance in enumerate(draft.confidence) if chance < least), len(draft.tokens))
+
+
 def _sure_of(drafts: list[Draft]) -> list[int]:
     """The beginning of lookup's draft, as far as it is nearly certain."""
     found = next((one for one in drafts if one.source == LOOKUP), Draft(LOOKUP, []))
-    sure = next((at for at, chance in enumerate(found.confidence) if chance < _SURE), len(found.tokens))
-    return found.tokens[: min(sure, found.usable)]
+    return found.tokens[: min(_confident(found, _SURE), found.usable)]
 
 
 class Drafting:
@@ -108,10 +112,7 @@ class Drafting:
 
     def _offer(self, sequence: Sequence, draft: Draft) -> None:
         least = self._engine.spec.draft_min_probability * (draft.source != LOOKUP)
-        sure = next(
-            (index for index, value in enumerate(draft.confidence) if value < least), len(draft.tokens)
-        )
-        draft.usable = min(sure, sequence.allows(draft.tokens))
+        draft.usable = min(_confident(draft, least), sequence.allows(draft.tokens))
         sequence.row.drafts.append(draft)
 
     def _draft(self, sequences: list[Sequence], planned: Pass, shared: bool) -> list[Trial] | None:

@@ -10,9 +10,9 @@ import shutil
 import threading
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from paceline.client.prompt_rows import RECORDING_KEY, RECORDING_VERSION
+from paceline.config.locations import file_name
 from paceline.config.settings import Defaults
 from paceline.server.chat.request import ChatRequest, Message, layered
 
@@ -25,7 +25,7 @@ _failed: set[Path] = set()  # warned about once
 
 
 def recording_path(home: Path, model_id: str) -> Path:
-    return home / "recordings" / f"{quote(model_id.replace('/', '--'), safe='')}.jsonl"
+    return home / "recordings" / f"{file_name(model_id)}.jsonl"
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:

@@ -135,7 +135,7 @@ def make_entry(
         return plan(size, options, checkpoint.context, budget, alone=alone, cached=cached)
 
     memory, of_learning = planned(footprint(checkpoint, used, options)), why_not_learn(checkpoint, options)
-    if learns := options.learn and checkpoint.task == "chat" and not of_learning:
+    if learns := options.learn and not of_learning:
         memory = with_learning(memory, planned, checkpoint, used, options, budget)
     return Entry(
         id=name,
