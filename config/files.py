@@ -12,6 +12,7 @@ _READ = re.compile(
     r"|(tokenizer|chat_template|special_tokens_map|modules)\.json"
 )
 SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+LEDGER = "paceline-part.json"  # marks a partial copy
 PARTS = re.compile(r"\d+_\w+|additional_chat_templates")  # subfolders, such as an embedder's 1_Pooling
 
 
@@ -40,6 +41,8 @@ def split_files(path: Path) -> list[Path]:
 def stamp(path: Path) -> Stamp:
     """Differs once a file has been added, removed or written, even by a copy that keeps its times."""
     try:
+        if ((path if path.is_dir() else path.parent) / LEDGER).exists():  # filling it changes no tensor
+            return ((str(path), 0, 0, 0),)
         files = split_files(path) if path.is_file() else []
         for child in visible(path):
             inside = visible(child) if PARTS.fullmatch(child.name) else [child]

@@ -51,6 +51,15 @@ def read_layers(model: Checkpoint) -> list[Layer]:
     return [_layer(model, index, list(modules[index].values())) for index in range(own)]
 
 
+def layer_fractions(model: Checkpoint) -> list[float]:
+    """Each layer's share of all that is stored."""
+    sizes, total = defaultdict[int, int](int), max(model.size, 1)
+    for tensor in model.tensors:
+        if found := None if _ELSEWHERE.search(tensor.name) else _IN_LAYER.search(tensor.name):
+            sizes[int(found[1])] += tensor.size
+    return [size / total for size in sizes.values()]
+
+
 def _layer(model: Checkpoint, index: int, modules: list[Parts]) -> Layer:
     held = [_key_values(model, parts) for parts in modules if "A_log" not in parts]
     key_values, heads = sum(one.key_values for one in held), sum(one.heads for one in held)

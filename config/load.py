@@ -74,7 +74,7 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
 
 class _Flags:
     def name(self, key: list[str]) -> str:
-        return "--" + key[0].replace("_", "-")
+        return "--" + key[0].removeprefix("node_").replace("_", "-")
 
 
 class _Variables:
@@ -127,7 +127,7 @@ def _variables(environ: Mapping[str, str]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for variable, value in environ.items():
         name = variable.removeprefix(PREFIX)
-        if name in (variable, "CONFIG", "CPU_ISA"):  # the CPU kernels read the last
+        if name in (variable, "CONFIG", "NODE_KEY", "CPU_ISA"):  # the CPU kernels read the last
             continue
         if name not in known:
             # Other programs use the prefix too: Kubernetes sets PACELINE_SERVICE_HOST for such a service.

@@ -38,6 +38,11 @@ def is_hub_id(location: str) -> bool:
     return bool(_HUB_ID.fullmatch(location)) and not os.path.exists(location) and not in_ollama(location)
 
 
+def is_pinned(location: str) -> bool:
+    """A Hub id with a commit. No path is looked at."""
+    return bool((found := _HUB_ID.fullmatch(location)) and re.fullmatch("[0-9a-f]{40}", found[4] or ""))
+
+
 def parse_hub_id(location: str) -> HubId:
     found = _HUB_ID.fullmatch(location)
     assert found, location

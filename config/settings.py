@@ -18,6 +18,7 @@ from pydantic import (
 
 from paceline.config.packing import PLAIN, KvBits
 from paceline.config.values import (
+    NODE_PORT,
     Bytes,
     ChatTemplate,
     File,
@@ -26,6 +27,7 @@ from paceline.config.values import (
     Location,
     Many,
     Name,
+    NodeAddress,
     Numeric,
     Origin,
     Stops,
@@ -36,6 +38,7 @@ from paceline.config.values import (
 FORMAT_VERSION = 1
 PAIRED = ("draft_model", "draft_kind", "mmproj")  # at the top level they go with `model` alone
 AUTO = "auto"  # as a `draft_model`; it alone may stand for many models
+NODE_KEY = "PACELINE_NODE_KEY"  # never in a file or a flag
 UNNAMED_MODELS = "*"  # the section for the models that have none of their own
 S = TypeVar("S", bound="Section")
 
@@ -120,6 +123,7 @@ class ModelOptions(Defaults):
     threads: PositiveInt | None = None
     request_bytes: Bytes | None = None  # this and the next are sized from the budget when None
     prefix_cache_bytes: Bytes | None = None
+    split: Literal["auto", "always", "never"] = "auto"  # over the nodes; "auto" is if it does not fit here
     idle_unload_s: NonNegativeFloat = 0  # 0 is never
     record_requests: bool = False  # for `paceline train`
     record_bytes: Bytes = 2**28
@@ -174,6 +178,8 @@ class Recovery(Section):
     max_backoff_s: PositiveFloat = 60
     crash_reports: PositiveInt = 100  # kept on disk
     spare_worker: bool = True
+    node_silence_s: PositiveFloat = 10  # after which a machine of a split model is lost
+    node_wait_s: NonNegativeFloat = 60  # for one without which the model does not fit
 
 
 class Settings(ModelOptions):
@@ -189,6 +195,9 @@ class Settings(ModelOptions):
     disk_cache_dir: Folder | None = None  # None is `cache` under `home`
     disk_cache_bytes: Bytes = 2**33
     learn_idle_s: NonNegativeFloat = 5  # without a request, before training begins or goes on
+    node: Many[NodeAddress] = ()  # other machines, which run `paceline node`
+    node_host: Name = "127.0.0.1"  # this and the next are where that listens
+    node_port: int = Field(default=NODE_PORT, ge=0, le=65535)
 
     host: Name = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)  # 0 is any free one

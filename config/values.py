@@ -19,6 +19,7 @@ RESERVED_ARGUMENTS = (
     "tools",
     "add_generation_prompt",
 )  # of a chat template: the server sets them
+NODE_PORT = 8100
 _byte_size = TypeAdapter(ByteSize)
 
 
@@ -44,6 +45,15 @@ def _origin(text: str) -> str:
     if origin not in ("*", "null") and not re.fullmatch(r"[\w*+.-]+://[^/]+", origin):
         raise ValueError("expected an origin such as http://localhost:3000, or *")
     return origin
+
+
+def _node(text: str) -> str:
+    found = re.fullmatch(r"([\w.-]+)(?::(\d{1,5}))?", text.strip(), re.ASCII)
+    if not found or not 0 < (port := int(found[2] or NODE_PORT)) < 2**16:
+        raise ValueError(
+            f"expected a host name or an IPv4 address, and a port, such as studio.local:{NODE_PORT}"
+        )
+    return f"{found[1].lower()}:{port}"
 
 
 def _one_of(choices: Callable[[], list[str]]) -> BeforeValidator:
@@ -122,6 +132,7 @@ TemplateArguments = Annotated[
 KindName = Annotated[str, _one_of(kind_names)]
 Switch = Annotated[str, _one_of(switches)]
 Origin = Annotated[str, AfterValidator(_origin)]
+NodeAddress = Annotated[str, AfterValidator(_node)]
 Folder = Annotated[Path, AfterValidator(_absolute)]
 File = Folder
 ChatTemplate = Annotated[Path, AfterValidator(_template)]

@@ -6,7 +6,7 @@ the socket closes. Each request then gets `Started`, any number of `Tokens`, and
 `Failed` at any point; a cancelled request gets nothing more.
 
 With `Learn` as its first command, the process takes one lesson instead. It sends `Progress`, and `LoadFailed`
-if that fails, and then exits.
+if that fails, and then exits. With `Follow`, it runs some layers of a split model: see `split.orders`.
 
 On the wire a frame is a 4-byte big-endian length and a MessagePack body: one `Command` towards the
 worker, a list of `Event` from it.
@@ -22,6 +22,8 @@ from msgspec import Struct
 from paceline.config.packing import KvBits
 
 FRAME_HEADER = struct.Struct(">I")
+HERE = "this machine"  # in place of a node's address
+OPENING_RING = "opening the ring"  # a stage
 Spans = tuple[tuple[int, int], ...]  # of a prompt's tokens: each from its first, to the one after its last
 
 
@@ -36,6 +38,29 @@ class LearningSpec(Struct, frozen=True, kw_only=True):
     kept_bytes: int  # on disk, of answers
     memory_bytes: int  # that the plan has set aside
     suspended: bool = False  # a drafter is quarantined
+
+
+class NodeSpec(Struct, frozen=True, kw_only=True):
+    address: str
+    number: int  # among all that the settings name, from 1
+    free_bytes: int
+
+
+class SplitSpec(Struct, frozen=True, kw_only=True):
+    """The machines that share a model, and the plan's figures for all of it."""
+
+    nodes: tuple[NodeSpec, ...]
+    free_bytes: int  # on this machine
+    owner: str  # this and the next two as in `split.orders`
+    names: tuple[str, ...]
+    hub_id: str | None
+    weight_bytes: int
+    fixed_bytes: int  # all but the caches, on one machine
+    node_bytes: int  # that a node's worker takes without any layer
+    least_request_bytes: int
+    least_prefix_cache_bytes: int
+    drafters_share: float  # of the caches
+    silence_s: float  # after which a machine is lost
 
 
 class EngineSpec(Struct, frozen=True, kw_only=True):
@@ -69,6 +94,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     disk_cache_bytes: int = 2**33
     tuning_dir: str | None = None  # for what is learnt about this machine; shared by all models
     learning: LearningSpec | None = None
+    split: SplitSpec | None = None
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -149,6 +175,18 @@ class Learn(Struct, tag=True):
     spec: EngineSpec
     course: Course
     most_s: float | None = None  # of training, for a model that will be unloaded
+
+
+class Follow(Struct, tag=True):
+    spec: EngineSpec
+    join: bytes  # the server's `Join`
+    host: str  # the node's own address, on which the ring opens
+
+
+class Relayed(Struct, tag=True):
+    """Between rank 0 and a node's worker, either way."""
+
+    body: bytes
 
 
 class Review(Struct, tag=True):
@@ -273,6 +311,31 @@ class Report(Struct, tag=True, kw_only=True):
     governor: str  # its latest choice and the reason, in words
 
 
+class MachineReport(Struct, frozen=True, kw_only=True):
+    address: str
+    layers: tuple[int, int]  # the first, and the one after the last
+    reserved_bytes: int
+    backend: str | None = None
+    weight_bytes: int | None = None
+    resident_bytes: int | None = None
+    round_trip_s: float | None = None
+    behind: bool = False  # it has yet to finish a pass that was sent
+
+
+class Machines(Struct, tag=True):
+    """Of a split model, in the order of their layers. It comes every second, and shows no progress."""
+
+    machines: list[MachineReport]
+
+
+class Lost(Struct, tag=True):
+    """The last words of a split model's worker."""
+
+    address: str
+    how: str  # follows the address in a sentence
+    crashed: bool = False  # the node is there, but its worker is not
+
+
 class LessonResult(Struct, frozen=True, kw_only=True):
     time: str  # of its end
     seconds: int  # of training
@@ -299,9 +362,9 @@ class Learning(Struct, tag=True, kw_only=True):
     lessons: list[LessonResult]  # the latest
 
 
-Command = Load | Learn | Review | Submit | Cancel
+Command = Load | Learn | Follow | Relayed | Review | Submit | Cancel
 RequestEvent = Started | Prefilled | Tokens | Finished | Failed
-Event = Progress | Ready | LoadFailed | Notice | Report | Learning | RequestEvent
+Event = Progress | Ready | LoadFailed | Notice | Report | Learning | Machines | Lost | Relayed | RequestEvent
 
 _encoder = msgspec.msgpack.Encoder()
 _commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)

@@ -22,11 +22,14 @@ from paceline.engines.messages import (
     Cancel,
     Command,
     Event,
+    Follow,
     Learn,
     Load,
     LoadFailed,
+    Lost,
     Notice,
     Progress,
+    Relayed,
     Review,
     Submit,
 )
@@ -70,6 +73,11 @@ class Channel:
         with self._lock, contextlib.suppress(OSError):  # the other thread sees the end too
             self._socket.sendall(messages.frame(events))
 
+    def tell(self, event: Event) -> None:
+        self.send([event])
+        if isinstance(event, Lost):  # the main thread may be waiting for that machine
+            os._exit(1)
+
 
 def learn(channel: Channel, command: Learn) -> None:
     from paceline.engines.learning.lesson import take_lesson
@@ -78,6 +86,31 @@ def learn(channel: Channel, command: Learn) -> None:
     gc.enable()
     if failure := take_lesson(command, lambda stage: channel.send([Progress(stage)])):
         channel.send([LoadFailed(failure)])
+
+
+def follow(channel: Channel, command: Follow) -> None:
+    from paceline.engines.models.base import LoadError
+    from paceline.engines.split.follower import Follower
+    from paceline.engines.split.ring import RingError
+
+    follower = None
+    try:
+        follower = Follower(command, channel.tell)
+        gc.freeze()
+        gc.enable()
+        channel.ready, channel.written = (
+            True,
+            lambda: follower.disk.written if follower and follower.disk else 0,
+        )
+        while isinstance(orders := channel.commands.get(), Relayed):
+            follower.obey(orders.body)
+    except (LoadError, RingError) as error:
+        if isinstance(error, LoadError):
+            channel.tell(LoadFailed(str(error)))
+        while channel.commands.get() is not None:  # to end now would be to take a neighbour's blame
+            pass
+    if follower and follower.disk:
+        follower.disk.wait()
 
 
 def serve(channel: Channel) -> None:
@@ -92,6 +125,9 @@ def serve(channel: Channel) -> None:
     if isinstance(load, Learn):
         learn(channel, load)
         return
+    if isinstance(load, Follow):
+        follow(channel, load)
+        return
     assert isinstance(load, Load)
 
     def progress(stage: str) -> None:
@@ -104,7 +140,9 @@ def serve(channel: Channel) -> None:
             scheduler = Embedder(load.spec, channel.send, progress)
             ready = scheduler.ready
         else:
-            engine, ready = load_engine(load.spec, progress, lambda text: channel.send([Notice(text)]))
+            engine, ready = load_engine(
+                load.spec, progress, lambda text: channel.tell(Notice(text)), channel.tell
+            )
             scheduler = Scheduler(engine, channel.send, _GATHER_S)
             disk, remember = engine.cache.disk if engine.cache else None, engine.remember
             keeper = engine.keeper
@@ -150,6 +188,8 @@ def serve(channel: Channel) -> None:
         keeper.wait()
     if disk and isinstance(scheduler, Scheduler):
         scheduler.cancel_all()
+        if engine.target.pipeline:
+            engine.target.pipeline.team.flush()
         disk.wait()
 
 

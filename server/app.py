@@ -24,12 +24,13 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     # The default is a few more than the cores, which requests that wait for the sandbox would use up.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     app.state.preload = asyncio.create_task(pool.preload())
-    tending = asyncio.create_task(pool.tend())
+    tending = [asyncio.create_task(job) for job in (pool.tend(), pool.tend_nodes())]
     try:
         yield
     finally:
         app.state.preload.cancel()
-        tending.cancel()
+        for task in tending:
+            task.cancel()
         await pool.close()
 
 

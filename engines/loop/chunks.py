@@ -57,9 +57,10 @@ class Chunks:
         share = self._engine.target.attention_share
         return self._engine.token_s * (1 + share * context) / (1 + share * self._timed_at)
 
-    def size(self, prompt: Sequence, answers: list[Sequence]) -> int:
+    def size(self, prompt: Sequence, answers: list[Sequence], ahead: int = 0) -> int:
+        """`ahead` is the tokens in chunks that come before this one, and have yet to be read."""
         assert prompt.state is not None
-        done = prompt.state.length
+        done = prompt.state.length + ahead
         seconds = _BRIEF_S if answers else _EXPERTS_S if self._least > _SMALLEST else _ALONE_S
         size = int(seconds / self._token_s(done)) >> self._engine.spec.caution
         size = max(size // _SMALLEST * _SMALLEST, _SMALLEST, self._least)
@@ -80,18 +81,28 @@ class Chunks:
     def allowance(self, prompt: Sequence, size: int) -> float:
         assert prompt.state is not None
         done = prompt.state.length
-        return self._engine.allowance(size + _SMALLEST) + _IMAGE_S * prompt.prompt.unseen_images(
-            done, done + size
-        )
+        machines = 1 + (pipeline.depth if (pipeline := self._engine.target.pipeline) else 0)
+        images = prompt.prompt.unseen_images(done, done + size)
+        return self._engine.allowance(machines * (size + _SMALLEST)) + _IMAGE_S * images
 
-    def trial(self, prompt: Sequence, size: int) -> Trial:
+    def trial(self, prompt: Sequence, size: int, ahead: int = 0) -> Trial:
         """The last chunk also gives the next token."""
         assert prompt.state is not None
-        done, end = prompt.state.length, prompt.state.length + size
+        done, end = prompt.state.length + ahead, prompt.state.length + ahead + size
         scored = prompt.tokens[prompt.unscored + 1 : end + 1] if prompt.scoring else []
         wanted = len(scored) + (end == len(prompt.tokens))
-        feed = prompt.prompt.feed(prompt.state.target, prompt.tokens[done:end], wanted)
+        feed = prompt.prompt.feed(prompt.state.target, prompt.tokens[done:end], wanted, ahead)
         return Trial(prompt, is_chunk=True, fed=feed, scored=scored)
+
+    def following(self, prompt: Sequence, ahead: int) -> Trial | None:
+        """The next chunk, if it may begin on one machine while those before it are on others."""
+        assert prompt.state is not None
+        done = prompt.state.length + ahead
+        waits = done in prompt.marks and self._engine.target.state_size.fixed  # for its snapshot
+        if waits or prompt.scoring or done == len(prompt.tokens):
+            return None
+        size = self.size(prompt, [], ahead)
+        return None if prompt.prompt.unseen_images(done, done + size) else self.trial(prompt, size, ahead)
 
     def begin(self) -> None:
         self._began = time.perf_counter()

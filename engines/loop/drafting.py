@@ -86,6 +86,8 @@ class Drafting:
             engine.answers is not None or not all(one.constraint.is_free(1) for one in sequences)
         ):
             return False  # whether drafts lag would depend on when other requests arrive
+        if engine.target.pipeline:  # the other machines are sent the tokens, so those must have been read
+            return False
         return engine.rolls_back and all(sequence.remaining > 1 for sequence in sequences)
 
     def _stay_plain(self, sequences: list[Sequence]) -> bool:

@@ -22,10 +22,12 @@ from paceline.engines.governor import LOOKUP, FixedWidth, Governor, Policy
 from paceline.engines.governor.learnt import Learnt
 from paceline.engines.loop.importance import can_score
 from paceline.engines.loop.model import LoadedModel, draft_model_in
-from paceline.engines.messages import EngineSpec, Ready
+from paceline.engines.messages import EngineSpec, Event, Ready
 from paceline.engines.models.identity import checkpoint_identity
 from paceline.engines.models.loading import load_target
 from paceline.engines.models.target import Target
+from paceline.engines.split.leader import Leader
+from paceline.engines.split.mirror import MirroredDisk
 from paceline.engines.warmup.notebook import Notebook
 from paceline.engines.warmup.rehearsal import reading_cost, rehearse
 from paceline.engines.warmup.tuning import narrowed, tune
@@ -74,17 +76,35 @@ def _scorer(spec: EngineSpec, drafters: list[Drafter], warn: Say) -> DraftModel 
     return None
 
 
-def _cache(spec: EngineSpec, target: Target, drafters: list[Drafter], notify: Say) -> PrefixCache | None:
+def _layout(target: Target) -> list[object]:
+    """What tells a split model's timings and caches from those of the same model cut otherwise."""
+    return (
+        [(one.report.layers, one.report.backend) for one in target.pipeline.team.members]
+        if target.pipeline
+        else []
+    )
+
+
+def _disk(spec: EngineSpec, target: Target, warn: Say, notify: Say) -> DiskCache | None:
+    if not spec.disk_cache_dir or not spec.disk_cache_bytes or Feature.DISK_CACHE in spec.disabled:
+        return None
+    more = [checkpoint_identity(Path(spec.mmproj))] if spec.mmproj else []
+    about = (spec.quantize, spec.kv_bits, target.backend.name, _ARITHMETIC, *more, *_layout(target))
+    place = (Path(spec.disk_cache_dir), checkpoint_identity(Path(spec.path), *about), spec.disk_cache_bytes)
+    if target.pipeline is None:
+        return DiskCache(*place, notify)
+    if target.pipeline.has_disks:
+        return MirroredDisk(*place, notify, target.pipeline.team)
+    warn("the disk cache is off, since a node has turned its own off")
+    return None
+
+
+def _cache(
+    spec: EngineSpec, target: Target, drafters: list[Drafter], warn: Say, notify: Say
+) -> PrefixCache | None:
     if Feature.PREFIX_CACHE in spec.disabled or spec.deterministic:
         return None
-    disk = None
-    if spec.disk_cache_dir and spec.disk_cache_bytes and Feature.DISK_CACHE not in spec.disabled:
-        tower = [checkpoint_identity(Path(spec.mmproj))] if spec.mmproj else []
-        identity = checkpoint_identity(
-            Path(spec.path), spec.quantize, spec.kv_bits, target.backend.name, _ARITHMETIC, *tower
-        )
-        disk = DiskCache(Path(spec.disk_cache_dir), identity, spec.disk_cache_bytes, notify)
-    budget = spec.prefix_cache_bytes
+    disk, budget = _disk(spec, target, warn, notify), spec.prefix_cache_bytes
     if small := draft_model_in(drafters):
         own, other = (model.state_size.cached(_USUAL_TOKENS) for model in (small.model, target))
         small.cache = PrefixCache(small.model, (), share := budget * own // max(own + other, 1), None)
@@ -122,7 +142,7 @@ def warm_up(engine: LoadedModel, progress: Say, notify: Say) -> None:
         rehearse(engine, widest, progress, timed=False)
         return
     identities = sorted(drafter.identity for drafter in engine.drafters)
-    about = (identities, spec.threads or os.cpu_count(), _RATES)
+    about = (identities, spec.threads or os.cpu_count(), _RATES, *_layout(engine.target))
     notebook = Notebook(spec, engine.target, Learnt, notify, *about)
     known = notebook.read()
     first = rehearse(engine, widest, progress, timed=known is None)
@@ -140,23 +160,30 @@ def open_backend(spec: EngineSpec, warn: Say) -> Backend:
     return choose_backend(kernels=Feature.CPU_KERNELS not in spec.disabled, threads=spec.threads, warn=warn)
 
 
-def load_engine(spec: EngineSpec, progress: Say, notify: Say) -> tuple[LoadedModel, Ready]:
-    """`notify` takes warnings that arise later, from any thread."""
+def load_engine(
+    spec: EngineSpec, progress: Say, notify: Say, send: Callable[[Event], None] = lambda _: None
+) -> tuple[LoadedModel, Ready]:
+    """`notify` takes warnings that arise later, and `send` news of other machines, from any thread."""
     fallbacks: list[str] = []
     remarks: list[str] = []
     warn = fallbacks.append
     backend = open_backend(spec, warn)
+    leader = Leader(spec, backend, progress, warn, send) if spec.split else None
+    spec = leader.spec if leader else spec
     target = load_target(
         Path(spec.path),
         backend,
         mmproj=Path(spec.mmproj) if spec.mmproj else None,
         bits=spec.quantize,
         kv_bits=spec.kv_bits,
+        part=leader.part if leader else None,
         progress=progress,
         warn=warn,
         remark=remarks.append,
     )
     tuning = tune(spec, target, progress, warn, notify)
+    if leader:
+        tuning = leader.link(target, tuning, fallbacks)
     if not target.places_images:
         target.vision = None
         warn("the model takes no images, since its requests cannot share a pass")
@@ -178,7 +205,7 @@ def load_engine(spec: EngineSpec, progress: Say, notify: Say) -> tuple[LoadedMod
     scorer = _scorer(spec, drafters, warn)
     policy = _policy(spec, drafters, scorer, warn)
     looks_up = Feature.LOOKUP not in spec.disabled and spec.draft_tokens != 0
-    cache = _cache(spec, target, drafters, notify)
+    cache = _cache(spec, target, drafters, warn, notify)
     engine = LoadedModel(
         spec, target, drafters, policy, Answers() if looks_up else None, cache, tuning, scorer, keeper
     )

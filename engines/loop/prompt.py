@@ -60,7 +60,7 @@ class Prompt:
         """From the first gap on, a key also holds its place, so no prompt that is read whole can match it."""
         self._places, self.skipped = places, len(self.tokens) - len(places)
         # A forward that runs for each sequence may take a position for an index into its cache.
-        self.shift = self.skipped if self._target.packed else 0
+        self.shift = self.skipped if self._target.packed_everywhere else 0
         self.tokens, self.marks = self.keys[places].tolist(), np.searchsorted(places, self.marks).tolist()
         self.keys = self.keys[places] + (
             np.where(places > np.arange(len(places)), places, 0).astype(np.int64) << 32
@@ -171,9 +171,9 @@ class Prompt:
             return end
         return run.stop if start in run else run.start
 
-    def feed(self, state: ModelState, tokens: list[int], wanted: int) -> Feed:
-        """For the tokens that follow `state`. They may run past the prompt."""
-        start, end = state.length, state.length + len(tokens)
+    def feed(self, state: ModelState, tokens: list[int], wanted: int, ahead: int = 0) -> Feed:
+        """For the tokens that follow `state`, and so many `ahead` of it. They may pass the prompt."""
+        start, end = state.length + ahead, state.length + ahead + len(tokens)
         ids, vision = mx.array(tokens, mx.int32), self._target.vision
         if self._places is not None and self.shift and start < len(self.tokens):
             after = np.arange(len(self.tokens), end, dtype=np.int32) + self.shift
@@ -188,12 +188,11 @@ class Prompt:
             feed.grid = mx.array(np.concatenate([self._grid[:, start:end], after], axis=1))
         for placed in self._placed:
             if placed.start < end and start < placed.end:
-                self._show(placed, feed, vision)
+                self._show(placed, feed, start, vision)
         return feed
 
-    def _show(self, placed: _Placed, feed: Feed, vision: Vision) -> None:
+    def _show(self, placed: _Placed, feed: Feed, start: int, vision: Vision) -> None:
         """Writes into the feed its part of an image."""
-        start = feed.state.length
         first, last = max(placed.start, start), min(placed.end, start + feed.tokens.size)
         here, there = slice(first - start, last - start), slice(first - placed.start, last - placed.start)
         if (rows := placed.rows) is None:

@@ -1,6 +1,7 @@
 """The one loop. A step is one pass, which holds a round of every answer and a chunk of one prompt."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any
@@ -45,6 +46,7 @@ class Scheduler:
         self._awaited: list[futures.Future[Any]] = []  # of the image decoder, in this step
         self._until_arranging = 0
         self._unread: Step | None = None  # a plain pass that is on the device
+        self._ahead: deque[Trial] = deque()  # the next chunks of one prompt, which other machines have begun
 
     @property
     def busy(self) -> bool:
@@ -151,6 +153,11 @@ class Scheduler:
         if self._until_arranging < 0:
             self._arrange()
         decoding = [sequence for sequence in self._running if sequence.decoding]
+        if self._ahead:
+            chunk = self._next_ahead()
+            if not decoding and min(self._running, key=self._urgency) is chunk.sequence:
+                self._send_ahead(chunk)
+            return [chunk]
         prompts = (one for one in self._running if not one.decoding and self._has_pixels(one))
         filling = min(prompts, key=self._urgency, default=None)
         if filling is not None and not self._chunks.is_due(filling, decoding):
@@ -173,7 +180,27 @@ class Scheduler:
         self._announce(Progress("prefill", (*active, filling.id), self._chunks.allowance(filling, size)))
         self._chunks.begin()
         chunk = self._chunks.trial(filling, size)
+        if not decoding and (pipeline := self._engine.target.pipeline):
+            pipeline.line_up([chunk.feed()])
+            self._send_ahead(chunk)
         return [*(self._drafting.trials(decoding, shared=True) if decoding else ()), chunk]
+
+    def _send_ahead(self, chunk: Trial) -> None:
+        """Gives every other machine of a split model one of the chunks after this."""
+        pipeline = self._engine.target.pipeline
+        while pipeline and len(self._ahead) < pipeline.depth:
+            ahead = sum(one.feed().tokens.size for one in (chunk, *self._ahead))
+            if (following := self._chunks.following(chunk.sequence, ahead)) is None:
+                break
+            pipeline.line_up([following.feed()])
+            self._ahead.append(following)
+
+    def _next_ahead(self) -> Trial:
+        chunk = self._ahead.popleft()
+        allowance = self._chunks.allowance(chunk.sequence, chunk.feed().tokens.size)
+        self._announce(Progress("prefill", (chunk.sequence.id,), allowance))
+        self._chunks.begin()
+        return chunk
 
     def _has_pixels(self, sequence: Sequence) -> bool:
         try:
@@ -205,7 +232,9 @@ class Scheduler:
         self._retire()
 
     def _drain(self) -> None:
-        """Reads the unread pass, so that every state again matches its tokens."""
+        """Reads the passes that are under way, so that every state again matches its tokens."""
+        while self._ahead:
+            self._read(Step(self._engine.target, self._engine.taps, [self._next_ahead()]))
         if self._unread is not None:
             self._read(self._unread)
             self._unread = None

@@ -34,6 +34,8 @@ class Trial:
 
     def feed(self) -> Feed:
         sequence = self.sequence
+        if self.fed is not None:
+            return self.fed
         assert sequence.state is not None
         state = sequence.state.target
         if self.unread is not None:
@@ -73,7 +75,7 @@ class Step:
 
     def __init__(self, target: Target, taps: frozenset[int], trials: list[Trial]) -> None:
         self.trials, self._backend, self._tapped = trials, target.backend, taps
-        self._feeds = [trial.fed or trial.feed() for trial in trials]
+        self._feeds = [trial.feed() for trial in trials]
         for trial, feed in zip(trials, self._feeds, strict=True):
             trial.fed = feed
         ahead = trials[0].unread is not None

@@ -151,6 +151,10 @@ def _gives_logits(call: _Call, vocab_size: int) -> bool:
     return is_matrix and y.shape[-2:] == (1, vocab_size) and x.size == x.shape[-1] > 1
 
 
+def _takes(head: _Call | None, widths: set[int | None]) -> bool:
+    return head is not None and head.arguments[0].shape[-1] in widths
+
+
 def holds_experts(module: Module) -> bool:
     return type(module).__name__.endswith("SwitchLinear")
 
@@ -193,6 +197,8 @@ def dissect(source: Source) -> Anatomy:
 
     tables = (call for call in calls if call.method == "__call__" and _looks_up(call))
     head = next((call for call in reversed(calls) if _gives_logits(call, logits.shape[-1])), None)
+    headless = source.part is not None and not source.part.leads
+    head = None if headless else head
     linears = {id(call.module): call.module for call in calls if _is_linear(call.module)}
     return Anatomy(
         vocab_size=logits.shape[-1],
@@ -203,6 +209,6 @@ def dissect(source: Source) -> Anatomy:
         linears=[module for module in linears.values() if not head or module is not head.module],
         embedding=next((call.module for call in tables), None),
         head=head and (head.module, head.method),
-        width=widths.pop() if head and widths == {head.arguments[0].shape[-1]} else None,
+        width=widths.pop() if len(widths) == 1 and (headless or _takes(head, widths)) else None,
         sorted_rows=_sorted_rows(calls),
     )

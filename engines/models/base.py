@@ -49,6 +49,17 @@ class Feed:
     positions: mx.array | None = None  # [size] int32, where they do not count up from `position`
 
 
+@dataclass(slots=True)
+class Trip:
+    """A forward through one machine's layers of a split model. The arrays are rows, by `Flow`'s numbers."""
+
+    given: Mapping[int, mx.array] | None = None  # from the machine before
+    length: int = 0  # of a sequence that runs alone, before these rows
+    entering: bool = False  # it runs no layer, and makes what the first ones are given
+    made: dict[int, mx.array] = field(default_factory=dict)  # for the next machine
+    done: int = 0  # rows, since a forward may be run in several pieces
+
+
 class Heard(NamedTuple):
     """One layer's attention in a pass. The arrays are [T, heads, 1, width], after RoPE."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import paceline
 from paceline.config.files import visible
 from paceline.config.gguf.header import is_gguf, read_header
+from paceline.config.partial_copy import ledger_of
 
 _SAMPLE = 2**16  # bytes
 _PLACES = 256
@@ -24,6 +25,9 @@ def weights_identity(path: Path, *settings: object) -> str:
     A fine-tune may change only a few kinds of layer, so each file is sampled all along.
     """
     digest = hashlib.blake2b(repr(settings).encode(), digest_size=8)
+    if ledger := ledger_of(path):
+        digest.update(ledger.hub_id.encode())
+        return digest.hexdigest()
     for file in (one for one in _files(path) if one.suffix != ".json"):
         size = file.stat().st_size
         with file.open("rb", buffering=0) as stream:
@@ -40,6 +44,9 @@ def checkpoint_identity(path: Path, *settings: object) -> str:
     Hashing 20 GB would take longer than loading it, so a file counts by its size, time and two ends.
     """
     digest = hashlib.blake2b(repr((settings, paceline.__version__, version("mlx"))).encode(), digest_size=12)
+    if ledger := ledger_of(path):
+        digest.update(ledger.hub_id.encode())
+        return digest.hexdigest()
     for file in _files(path):
         status = file.stat()
         digest.update(repr((file.name, status.st_size, status.st_mtime_ns)).encode())

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import mlx.core as mx
 from mlx import nn
 
+from paceline.config import partial_copy
+from paceline.config.errors import CheckpointError
 from paceline.config.packing import KvBits, kv_settings
 from paceline.engines.backends.protocol import Backend, Module, Running
 from paceline.engines.backends.stock.block import widen_experts
@@ -19,6 +21,9 @@ from paceline.engines.models.quantize import quantize
 from paceline.engines.models.source import LIBRARY_ERRORS, Source, open_source
 from paceline.engines.models.target import Target
 from paceline.engines.models.vision import open_vision
+
+if TYPE_CHECKING:
+    from paceline.engines.split.part import Part
 
 Say = Callable[[str], None]
 
@@ -48,12 +53,16 @@ def read_weights(source: Source, backend: Backend, progress: Say) -> Running:
             source.unread.fill(module, backend)
         return backend.adopt(module)
 
-    layers = layers_of(source.language)
+    part, layers = source.part, layers_of(source.language)
+    layers = layers[part.layers.start : part.layers.stop] if part else layers
     for number, layer in enumerate(layers, 1):
         progress(loading_layer(number, len(layers)))
-        adopt(layer)
+        running = adopt(layer)
     progress("loading weights")
-    running = adopt(source.language)
+    if part:
+        part.read_outside(backend)
+    else:
+        running = adopt(source.language)
     mx.clear_cache()  # only now: reading each layer into the last one's buffers loads three times faster
     return running
 
@@ -102,17 +111,25 @@ def load_target(
     bits: int | None = None,
     kv_bits: KvBits = None,
     images: bool = True,  # a draft model takes none
+    part: "Callable[[Source], Part] | None" = None,  # for one machine of several
     progress: Say = _ignore,
     warn: Say = _ignore,
     remark: Say = _ignore,  # for the log alone
 ) -> Target:
+    if part is None:
+        try:
+            partial_copy.fill(path, None, progress)
+        except CheckpointError as error:
+            raise LoadError(str(error)) from error
     source = open_source(path, mmproj)
+    source.part = part(source) if part else None
     for sentence in source.warnings:
         warn(sentence)
     if bits is not None:
         quantize_source(source, bits, backend, warn)
     weight_bytes = _nbytes(source.language)
     expert_share = sum(map(_nbytes, filter(holds_experts, source.language.modules()))) / weight_bytes
+    weight_bytes = source.part.nbytes() if source.part else weight_bytes
     running = read_weights(source, backend, progress)
     if source.unread:
         weight_bytes = source.unread.nbytes
@@ -129,9 +146,8 @@ def load_target(
         fit(target, warn)
     if target.packed and anatomy.width:
         target.fuse(progress)
-    if kv_bits is not None and not (
-        target.dense or any(slot.attends and target.packed for slot in target.slots)
-    ):
+    attends = target.dense or any(slot.attends and target.packed for slot in target.slots)
+    if kv_bits is not None and not attends and not source.part:
         warn(f"{kv_settings(kv_bits)} has no effect: this architecture keeps no plain keys and values")
 
     target.weight_bytes, target.expert_share = weight_bytes, expert_share
@@ -142,5 +158,6 @@ def load_target(
     else:
         progress("loading the vision tower")
         target.vision = open_vision(source, backend, target.ends.embed, warn)
+        target.rope_axes = target.vision.rope_axes if target.vision else None
         target.weight_bytes += target.vision.weight_bytes if target.vision else 0
     return target

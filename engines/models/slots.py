@@ -13,7 +13,7 @@ import mlx.core as mx
 from paceline.config.packing import KvBits
 from paceline.engines.backends.protocol import Backend, Heads, KeyValues, Rows
 from paceline.engines.backends.stock.attention import StockKeyValues, visible
-from paceline.engines.models.base import Feed, Heard
+from paceline.engines.models.base import Feed, Heard, Trip
 from paceline.engines.models.stack import Padding
 from paceline.engines.models.state import AttentionState, LayerState, OpaqueState
 
@@ -31,6 +31,7 @@ class Pass:
     traced: bool = False  # all its spans are stacked single tokens, and few
     eager: bool = False  # the device has nothing to do, so layers are handed to it as they are built
     heard: list[Heard] | None = None  # filled, if somebody wants to know what attention is given
+    trip: Trip = field(default_factory=Trip)
 
 
 class Current:

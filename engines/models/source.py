@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import mlx.core as mx
 from mlx_lm.models import cache as lm_cache
@@ -16,12 +17,15 @@ from paceline.config.gguf.model import GgufModel, read_model
 from paceline.engines.backends.protocol import Backend, Module
 from paceline.engines.models import settings
 from paceline.engines.models.audit import unused_keys, unused_tensors
-from paceline.engines.models.base import LoadError
+from paceline.engines.models.base import LoadError, Trip
 from paceline.engines.models.gguf.weights import Unread, stand_ins
 from paceline.engines.models.mends import mend
 from paceline.engines.models.readers import LM, VLM, Reader, Tensors, is_spare
 from paceline.engines.models.settings import Json, Reference, text_of
 from paceline.engines.models.tensors import Stored
+
+if TYPE_CHECKING:
+    from paceline.engines.split.part import Part
 
 LIBRARY_ERRORS = (
     OSError,
@@ -55,6 +59,8 @@ class Source:
     windows: dict[int, int] = field(default_factory=dict)  # by layer, those that the class does not know of
     gguf: GgufModel | None = None
     unread: Unread | None = None  # with `gguf`: `language` has stand-ins for weights until this fills it
+    stored: Stored | None = None  # only if asked for: it keeps every tensor alive as it was read
+    part: "Part | None" = None  # of a split model, the layers that this machine runs
     _positions: Callable[[mx.array], mx.array] | None = _POSITIONS[0]
 
     @property
@@ -68,10 +74,17 @@ class Source:
             caches[index] = library.RotatingKVCache(max_size=window)
         return caches
 
-    def forward(self, tokens: mx.array, caches: list[Any] | None, grid: mx.array | None = None) -> mx.array:
+    def forward(
+        self,
+        tokens: mx.array,
+        caches: list[Any] | None,
+        grid: mx.array | None = None,
+        trip: Trip | None = None,
+    ) -> mx.array:
         """Logits [B, L, V] for tokens [B, L], called as the library's own generator calls it.
 
-        `grid` is the positions, [3, B, L], for a model that takes them as an argument.
+        `grid` is the positions, [3, B, L], for a model that takes them as an argument. A part that does not
+        end with the head gives its last layer's rows for logits.
         """
         length = tokens.shape[1]
         if (
@@ -83,7 +96,12 @@ class Source:
             # The class makes one mask for all its layers. A single token needs none.
             grids = [None] * length if grid is None else mx.split(grid, length, axis=2)
             steps = zip(mx.split(tokens, length, axis=1), grids, strict=True)
-            return mx.concatenate([self.forward(token, caches, at) for token, at in steps], axis=1)
+            return mx.concatenate([self.forward(token, caches, at, trip) for token, at in steps], axis=1)
+        if self.part is None:
+            return self._call(tokens, grid, caches)
+        return self.part.run(tokens, caches or [], trip, partial(self._call, tokens, grid))
+
+    def _call(self, tokens: mx.array, grid: mx.array | None, caches: list[Any] | None) -> mx.array:
         if self.whole is None:
             return cast(mx.array, self.language(tokens, cache=caches))
         if self._positions is None:
@@ -171,7 +189,7 @@ def _mended(source: Source, built: _Built, stated: Json, reference: Reference, n
     return list(dict.fromkeys(notes + unused_keys(stated, config, reference, built.model, done)))
 
 
-def _open_folder(path: Path) -> Source:
+def _open_folder(path: Path, keep_stored: bool) -> Source:
     stated = settings.read_config(path)
     if "model_file" in stated:
         raise LoadError("its config.json names a model_file, and Paceline never runs a checkpoint's code")
@@ -184,6 +202,7 @@ def _open_folder(path: Path) -> Source:
     model, reader, config, _ = built = _build(path, readers, configs, stored.layouts)
     whole = model if reader is VLM else None
     source = Source(path, config, model if whole is None else whole.language_model, whole)
+    source.stored = stored if keep_stored else None
     source.warnings = _mended(source, built, stated, reference, unused_tensors(stored, config, model))
     if theirs and reference.refusal:
         source.warnings.append(
@@ -208,10 +227,10 @@ def _open_gguf(path: Path, mmproj: Path | None) -> Source:
     return source
 
 
-def open_source(path: Path, mmproj: Path | None = None) -> Source:
+def open_source(path: Path, mmproj: Path | None = None, *, keep_stored: bool = False) -> Source:
     """`mmproj` is the file with a GGUF model's vision tower."""
     with _as_load_error():
-        return _open_gguf(path, mmproj) if path.is_file() else _open_folder(path)
+        return _open_gguf(path, mmproj) if path.is_file() else _open_folder(path, keep_stored)
 
 
 def open_vision_model(source: Source, backend: Backend | None = None) -> Module:

@@ -103,6 +103,7 @@ class ModelState:
     def __init__(self, layers: dict[int, LayerState], window: int, running: Running) -> None:
         """`window` is the widest of the sliding layers, which all begin at one token."""
         self.length = 0
+        self.start = 0  # the first token that the sliding layers hold
         self.layers, self._window, self._running = layers, window, running
         attending = [layer for layer in layers.values() if isinstance(layer, AttentionState)]
         self._full = [layer for layer in attending if not layer.sliding]
@@ -163,24 +164,25 @@ class ModelState:
         self.length = length
 
     @property
-    def start(self) -> int:
-        """The first token that the sliding layers hold."""
-        return self._sliding[0].start if self._sliding else 0
-
-    @property
     def next_start(self) -> int:
-        """What `slide` would make of it."""
-        wanted = window_start(self.length - _ROLLBACK_ROOM, self._window) if self._sliding else 0
+        """What `slide` would make of `start`."""
+        wanted = window_start(self.length - _ROLLBACK_ROOM, self._window) if self._window else 0
         return max(self.start, wanted)
 
     def slide(self) -> None:
         if (start := self.next_start) > self.start:
-            self.restore_window(start, [self.read_window(start, self.length)])
+            self.drop_before(start)
+
+    def drop_before(self, start: int) -> None:
+        self._hold_window(start, [self._read_window(start, self.length)])
 
     def read(self, start: int, end: int) -> list[mx.array]:
         return [array for layer in self._full for array in layer.read(start, end)]
 
     def read_window(self, start: int, end: int) -> list[mx.array]:
+        return self._read_window(start, end)
+
+    def _read_window(self, start: int, end: int) -> list[mx.array]:
         return [array for layer in self._sliding for array in layer.read(start, end)]
 
     def last_entries(self, *, sliding: bool) -> KeyValues:
@@ -214,6 +216,10 @@ class ModelState:
 
     def restore_window(self, start: int, pieces: Sequence[Piece]) -> None:
         """Hold these results of `read_window`, which run from `start` to `length`."""
+        self._hold_window(start, pieces)
+
+    def _hold_window(self, start: int, pieces: Sequence[Piece]) -> None:
+        self.start = start if self._window else 0
         for layer in self._sliding:
             layer.begin_at(start)
         _extend(self._sliding, pieces)

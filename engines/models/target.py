@@ -4,7 +4,7 @@ Only what mixes tokens is replaced: attention by `slots`, and any other kind by 
 them outside its layers' modules runs once for each sequence instead, in `lockstep`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import takewhile
@@ -18,7 +18,7 @@ from paceline.engines.backends.hooks import intercept, replaced
 from paceline.engines.backends.protocol import TRIAL_SPANS, Backend, Heads, Rows, Running, Span
 from paceline.engines.backends.rope import rope_of
 from paceline.engines.models.anatomy import ROWS_AN_EXPERT, Anatomy, leaves
-from paceline.engines.models.base import FINAL, Feed, Heard, Output, join, rows_of
+from paceline.engines.models.base import FINAL, Feed, Heard, Output, Trip, join, rows_of
 from paceline.engines.models.layers import TargetLayer
 from paceline.engines.models.lockstep import in_lockstep, meet, meet_at
 from paceline.engines.models.mixers import Mixer, map_caches
@@ -29,6 +29,7 @@ from paceline.engines.models.state import LayerState, ModelState, OpaqueState
 
 if TYPE_CHECKING:
     from paceline.engines.models.vision import Vision
+    from paceline.engines.split.pipeline import Pipeline
 
 
 def _wanted(now: Pass, x: mx.array) -> mx.array:
@@ -40,6 +41,10 @@ def _wanted(now: Pass, x: mx.array) -> mx.array:
         (span.start + span.size, feed.wanted) for span, feed in zip(now.rows.spans, now.feeds, strict=True)
     )
     return join([x[end - count : end] for end, count in ends if count] or [x[-1:]])
+
+
+def _joined(parts: Sequence[Mapping[int, mx.array]]) -> dict[int, mx.array]:
+    return {key: join([part[key] for part in parts]) for key in parts[0]}
 
 
 def _may_stack(feed: Feed) -> bool:
@@ -57,6 +62,10 @@ class Target:
         self.expert_share = 0.0  # of the language model's weights
         self.state_size = StateSize(0)
         self.vision: Vision | None = None
+        self.rope_axes: mx.array | None = None  # of its vision tower; see `Rows`
+        self.part = source.part
+        self.pipeline: Pipeline | None = None  # on rank 0 of a split model, once the others are ready
+        self.least_window = 0  # of a split model: sliding layers begin at one token on all machines
         self.packed = True  # if not, the forward runs once for each sequence
         self.lockstep = False  # those runs share their linear layers
         self.dense: list[int] = []  # the caches whose keys we hold for them. The others are opaque
@@ -78,7 +87,10 @@ class Target:
         self._layers = [
             TargetLayer(number, parts, self.slots, current, anatomy.width or 0, kv_bits)
             for number, parts in enumerate(anatomy.layers)
+            if self.part is None or number in self.part.layers
         ]
+        if self.part:
+            self.part.hook()  # outside the layers' own hooks, which may not call on
         ends = anatomy.ends()  # before the hooks, which a drafter must not meet
         self.ends = ends and ends._replace(last_heads=self.last_heads)
         if anatomy.embedding is not None:
@@ -93,7 +105,12 @@ class Target:
 
     @property
     def window(self) -> int:
-        return max((self.slots[index].window or 0 for index in self._used if self.packed), default=0)
+        own = max((self.slots[index].window or 0 for index in self._used if self.packed), default=0)
+        return max(own, self.least_window)
+
+    @property
+    def packed_everywhere(self) -> bool:
+        return self.packed and (self.pipeline is None or self.pipeline.packed)
 
     @cached_property
     def attention_share(self) -> float:
@@ -106,12 +123,13 @@ class Target:
     @property
     def counts_positions(self) -> bool:
         """Whether it may count a feed's positions from the first, so that no feed can span a gap."""
-        return self.packed and any(one.takes_offset for one in self.mixers)
+        elsewhere = self.pipeline is not None and self.pipeline.counts_positions
+        return elsewhere or (self.packed and any(one.takes_offset for one in self.mixers))
 
     @property
     def places_images(self) -> bool:
         """The library's forward alone gives an image's rows no mask or positions of their own."""
-        if self.packed or self.vision is None:
+        if self.packed_everywhere or self.vision is None:
             return True
         return not self.vision.mutual and (self.vision.rope_axes is None or self._source.whole is not None)
 
@@ -133,7 +151,7 @@ class Target:
             layers |= {
                 i: OpaqueState(one) for i, one in enumerate(caches) if i not in held and one is not None
             }
-        return ModelState(layers, self.window, self._running)
+        return (self.pipeline.new_state if self.pipeline else ModelState)(layers, self.window, self._running)
 
     def plain_forward(self) -> Callable[[mx.array], mx.array]:
         """The library's own, with its own caches, for one new sequence: from tokens [L] to logits [L, V]."""
@@ -157,23 +175,64 @@ class Target:
         heard: list[Heard] | None = None,
     ) -> Output:
         """With `eager`, the device starts on the first layers while the others are being built."""
+        if self.pipeline is not None:
+            return self.pipeline.forward(feeds, taps)
+        return self.compute(feeds, taps, Trip(), eager=eager, heard=heard)
+
+    def compute(
+        self,
+        feeds: Sequence[Feed],
+        taps: frozenset[int],
+        trip: Trip,
+        *,
+        eager: bool = False,
+        heard: list[Heard] | None = None,
+    ) -> Output:
+        """This machine's share of `forward`."""
         if self.packed:
             now = self._begin(feeds, taps)
-            now.eager, now.heard = eager, heard
+            now.eager, now.heard, now.trip = eager, heard, trip
             return self._run(now)
-        passes = [self._begin([feed], taps) for feed in feeds]
+        passes, start = [self._begin([feed], taps) for feed in feeds], 0
+        for now, feed in zip(passes, feeds, strict=True):
+            if trip.given is not None:
+                now.trip.given = {key: rows_of(x, start, feed.tokens.size) for key, x in trip.given.items()}
+            start += feed.tokens.size
         outputs = self._in_lockstep(passes) if self.lockstep and len(feeds) > 1 else [*map(self._run, passes)]
         logits = [output.logits for output in outputs if output.logits is not None]
         tapped = {tap: join([output.taps[tap] for output in outputs]) for tap in taps}
+        trip.made = _joined([now.trip.made for now in passes])
         return Output(join(logits) if logits else None, tapped)
 
+    def enter(self, feeds: Sequence[Feed]) -> Mapping[int, mx.array]:
+        """What the first layers of a split model are given. It reads and changes no state."""
+        made = []
+        for some in [feeds] if self.packed else [[feed] for feed in feeds]:
+            self.current.now = now = self._lay_out(some, frozenset())
+            now.trip = trip = Trip(length=some[0].position, entering=True)
+            try:
+                with self._seams(now.rows):
+                    if self.packed:
+                        self._together(now)
+                    else:
+                        caches, grid = self._source.new_caches(), now.rows.grid[:, None]
+                        self._source.forward(some[0].tokens[None], caches, grid, trip)
+            finally:
+                self.current.now = None
+            made.append(trip.made)
+        return _joined(made)
+
     def _begin(self, feeds: Sequence[Feed], taps: frozenset[int] = frozenset()) -> Pass:
+        for feed in feeds:
+            feed.state.begin_pass(feed.tokens.size)
+        return self._lay_out(feeds, taps)
+
+    def _lay_out(self, feeds: Sequence[Feed], taps: frozenset[int]) -> Pass:
         spans, start = [], 0
         for feed in feeds:
             spans.append(Span(start, feed.tokens.size, feed.position, feed.grid, feed.mutual))
             start += feed.tokens.size
-            feed.state.begin_pass(feed.tokens.size)
-        now = Pass(feeds, Rows(spans, self.vision.rope_axes if self.vision else None), self.packed, taps)
+        now = Pass(feeds, Rows(spans, self.rope_axes), self.packed, taps)
         if any(feed.positions is not None for feed in feeds):
             counted = (rows_of(now.rows.positions, span.start, span.size) for span in spans)
             pairs = zip(feeds, counted, strict=True)
@@ -228,10 +287,11 @@ class Target:
     def _together(self, now: Pass) -> mx.array:
         tokens = join([feed.tokens for feed in now.feeds])[:, None]
         grid = None if self._source.whole is None else now.rows.grid[:, :, None]
-        return self._source.forward(tokens, list(self._stand_ins), grid)
+        return self._source.forward(tokens, list(self._stand_ins), grid, now.trip)
 
     def _alone(self, now: Pass) -> mx.array:
         [feed], grid = now.feeds, now.rows.grid[:, None]
+        length = feed.state.length - feed.tokens.size
 
         def own(slot: Slot | None) -> object:
             if slot is None:
@@ -240,8 +300,8 @@ class Target:
             return state.cache if isinstance(state, OpaqueState) else DenseCache(slot, state)
 
         def step(size: int) -> mx.array:
-            caches = map_caches(self._stand_ins, own)
-            return self._source.forward(feed.tokens[None, :size], caches, grid[:, :, :size])
+            caches, now.trip = map_caches(self._stand_ins, own), Trip(now.trip.given, length)
+            return self._source.forward(feed.tokens[None, :size], caches, grid[:, :, :size], now.trip)
 
         if feed.tentative:
             feed.state.tentatively(list(feed.state.layers.values()), feed.tokens.size, step)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import cast
 
 from paceline.config.features import Feature
-from paceline.engines.messages import EngineSpec
+from paceline.engines.messages import EngineSpec, MachineReport
 
 
 @dataclass(frozen=True)
@@ -76,3 +76,11 @@ def probe_model(spec: EngineSpec) -> Pairing:
     ]
     mx.clear_cache()
     return Pairing(None, fitting, warnings)
+
+
+def probe_split(spec: EngineSpec) -> list[MachineReport]:
+    """The machines as a load would use them. No node is asked to do anything."""
+    from paceline.engines.split.ownership import Ownership
+    from paceline.engines.split.sharing import share_out
+
+    return [one for one in share_out(spec, Ownership(Path(spec.path)))[1] if range(*one.layers)]

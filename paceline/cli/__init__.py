@@ -24,8 +24,16 @@ COMMANDS = [
     "train",
     "forget",
     "quantize",
+    "node",
 ]
-_JOBS = {"pull", "bench", "eval", "train", "quantize"}  # that may run for hours with nobody at the keyboard
+_JOBS = {
+    "pull",
+    "bench",
+    "eval",
+    "train",
+    "quantize",
+    "node",
+}  # that may run for hours with nobody at the keyboard
 
 
 def _print_version(asked: bool) -> None:

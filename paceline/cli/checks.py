@@ -13,18 +13,22 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from paceline import __version__
 from paceline.config.features import Feature
 from paceline.config.load import load_settings
 from paceline.config.settings import ConfigError, Settings
 from paceline.config.values import format_bytes
-from paceline.engines.offline.probe import Device, probe_device, probe_model
+from paceline.engines.offline.probe import Device, probe_device, probe_model, probe_split
 from paceline.server.chat.model import text_model
 from paceline.server.errors import ApiError
 from paceline.server.guards.access import is_loopback
 from paceline.server.listener import listen
 from paceline.server.pool.entry import Entry
 from paceline.server.pool.memory import machine_bytes
+from paceline.server.pool.nodes import Nodes, Sighting
+from paceline.server.pool.splitting import is_enough, split_spec
 from paceline.server.pool.survey import Survey
 from paceline.server.pool.templates import check_templates
 
@@ -101,6 +105,7 @@ def examine(flags: Mapping[str, object], config: Path | None) -> Iterator[Findin
         yield from _memory(survey, device)
         yield from _storage(settings)
         yield from _network(settings)
+        yield from map(_node, survey.nodes.seen)
         for mistake in survey.mistakes:
             yield Finding("error", "model", mistake, "correct or remove it, or the server will not start")
         for name, wanted in survey.missing.items():
@@ -108,6 +113,8 @@ def examine(flags: Mapping[str, object], config: Path | None) -> Iterator[Findin
             yield Finding("warning", "model", text, f"paceline pull {' '.join(wanted)}")
         for entry in survey.entries.values():
             yield from _model(entry, settings, survey.budget, mlx if isinstance(device, Device) else None)
+            if entry.plan.spread and entry.plan.least <= survey.budget and isinstance(device, Device):
+                yield _machines(entry, settings, survey.nodes, mlx)
             if sentence := entry.pairing or survey.suggestion(entry):
                 yield Finding("ok", "drafter", sentence)
     finally:
@@ -196,6 +203,32 @@ def _network(settings: Settings) -> Iterator[Finding]:
         yield Finding("warning", "network", text, "set PACELINE_API_KEY")
 
 
+def _node(node: Sighting) -> Finding:
+    if node.trouble:
+        fix = "" if node.unfit else "start `paceline node --host ITS_ADDRESS` there, and check its firewall"
+        return Finding("error" if node.unfit else "warning", "node", f"{node.address} {node.trouble}", fix)
+    memory = f"{format_bytes(node.free_bytes)} free of {format_bytes(node.memory_bytes)}"
+    delay = f"a round trip takes {1000 * (node.round_trip_s or 0):.2f} ms"
+    return Finding("ok", "node", f"{node.address} has {memory}; {delay}")
+
+
+def _machines(entry: Entry, settings: Settings, nodes: Nodes, mlx: MlxProcess) -> Finding:
+    if not is_enough(entry.plan, nodes.seen):
+        return Finding(
+            "warning", "split", f"the nodes that answer now have too little memory free for {entry.id}"
+        )
+    if (split := split_spec(entry, entry.plan, nodes.seen, "", settings.recovery)) is None:
+        return Finding("warning", "split", f"{entry.id} would run on this machine alone, as no node answers")
+    machines = mlx.run(probe_split, replace(entry.spec(settings, entry.plan, frozenset()), split=split))
+    if isinstance(machines, str):
+        return Finding("error", "split", f"{entry.id}: {machines.removeprefix('LoadError: ')}", _SHRINK)
+    lines = (
+        f"{one.address}: layers {one.layers[0] + 1} to {one.layers[1]}, in {format_bytes(one.reserved_bytes)}"
+        for one in machines
+    )
+    return Finding("ok", "split", "\n".join([f"{entry.id} would run on", *lines]))
+
+
 def _model(entry: Entry, settings: Settings, budget: int, mlx: MlxProcess | None) -> Iterator[Finding]:
     name, plan, problems = entry.id, entry.plan, []
     if plan.least > budget:
@@ -224,7 +257,9 @@ def _model(entry: Entry, settings: Settings, budget: int, mlx: MlxProcess | None
             problems.append(Finding("error", "model", f"{name} cannot be loaded: {reason}", fix))
     yield from problems or [
         Finding(
-            "ok", "model", f"{name} needs {format_bytes(plan.least)} for a context of {plan.context} tokens"
+            "ok",
+            "model",
+            f"{name} needs {format_bytes(plan.whole_least)} for a context of {plan.context} tokens",
         )
     ]
     yield from (Finding("warning", "model", f"{name}: {note}") for note in entry.notes)

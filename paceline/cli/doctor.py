@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.options import ChatTemplate, Config, DraftModel, ModelDir, Quantize
+from paceline.cli.options import ChatTemplate, Config, DraftModel, ModelDir, Node, Quantize
 
 _REPORT = "paceline-report.json"
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
@@ -17,6 +17,7 @@ def doctor(
     model_dir: ModelDir = None,
     quantize: Quantize = None,
     chat_template: ChatTemplate = None,
+    node: Node = None,
     config: Config = None,
     report: Annotated[
         bool,
@@ -28,14 +29,14 @@ def doctor(
 ) -> None:
     """Find what is wrong with this installation, and say how to fix it.
 
-    It checks the device, kernels, memory, settings, models and drafters. It downloads nothing, and exits
-    with status 1 if it finds an error.
+    It checks the device, kernels, memory, settings, nodes, models and drafters. It downloads nothing, and
+    exits with status 1 if it finds an error.
     """
     from paceline.cli.checks import examine
     from paceline.cli.report import write_report
 
     flags = {"model": model, "draft_model": draft_model, "model_dir": model_dir, "quantize": quantize}
-    given, findings = flags | {"chat_template": chat_template}, []
+    given, findings = flags | {"chat_template": chat_template, "node": node}, []
     for finding in examine(given, config):
         findings.append(finding)
         level = typer.style(f"{finding.level:8}", fg=_COLOURS[finding.level])

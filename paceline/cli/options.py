@@ -24,6 +24,10 @@ ChatTemplate = Annotated[
         metavar="FILE", help="A Jinja chat template, or a name such as chatml, in place of the model's own."
     ),
 ]
+Node = Annotated[
+    list[str] | None,
+    Option(metavar="HOST:PORT", help="A `paceline node`, to share a model that is too large. Repeatable."),
+]
 Quantize = Annotated[str | None, Option(metavar="4|8", help="Quantise an unquantised model at load.")]
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from paceline.cli.options import ChatTemplate, DraftModel
+from paceline.cli.options import ChatTemplate, DraftModel, Node
 from paceline.config.drafters import kind_names
 from paceline.config.features import switches
 
@@ -108,6 +108,11 @@ def serve(
             metavar="SIZE",
             help="For all models, such as 24GiB. Default: 75% of the machine's, or Metal's limit.",
         ),
+    ] = None,
+    node: Node = None,
+    split: Annotated[
+        str | None,
+        Option(metavar="auto|always|never", help="Over the nodes. Default: auto, if it does not fit here."),
     ] = None,
     deterministic: Annotated[
         bool | None, Option("--deterministic", help="Make a seed repeat on a GPU too, at a cost in speed.")

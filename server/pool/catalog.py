@@ -28,10 +28,11 @@ from paceline.config.settings import (
     Settings,
 )
 from paceline.server.errors import ApiError
-from paceline.server.pool import hub, templates
+from paceline.server.pool import hub, hub_parts, templates
 from paceline.server.pool.auto_drafter import with_drafter
 from paceline.server.pool.discovery import discover_all, named
 from paceline.server.pool.entry import Entry, make_entry
+from paceline.server.pool.nodes import Nodes
 from paceline.server.pool.origin import Origin, origin_of
 from paceline.server.pool.pairing import Finder
 from paceline.server.pool.sections import default_model, section_labels
@@ -58,12 +59,14 @@ class Catalog:
         fetch: Callable[[str], Path] = hub.fetch,
         *,
         companions: bool = False,
+        nodes: Nodes | None = None,
     ) -> None:
         """Reads, and if need be downloads, every checkpoint that the settings name. Raises ConfigError.
 
         With `companions`, it also downloads what nobody named: towers, and the drafters that go with a model.
         """
         self._settings, self._budget, self._fetch, self._companions = settings, budget, fetch, companions
+        self.nodes = nodes or Nodes(settings, patient=False)
         self._unnamed = settings.models.get(UNNAMED_MODELS, ModelSettings())
         self._skipped: dict[str, str] = {}  # a preset's sections that failed at the start, and why
         self.entries: dict[str, Entry] = {}
@@ -200,6 +203,21 @@ class Catalog:
     def _locate(self, location: str) -> Path:
         return named(self._found, location) or self._fetch(location)
 
+    def _partial_copy(self, name: str, section: ModelSettings) -> Path | None:
+        """Of a model on the Hub that will be split, so that this machine downloads only its own layers."""
+        location, home = section.path or name, self._settings.home
+        if not self.nodes.addresses or named(self._found, location) or not locations.is_hub_id(location):
+            return None
+        if hub.find(location):
+            return None
+        if (begun := hub_parts.find(location, home)) or not self._companions:
+            return begun
+        path = hub_parts.outline(location, home, tower=not section.mmproj)
+        if self._entry(name, read_checkpoint(path), (), section, origin_of(path)).plan.spread:
+            return path
+        hub_parts.discard(location, home)
+        return None
+
     def is_optional(self, name: str) -> bool:
         """Whether the server starts without this model, should it fail."""
         return self._settings.is_preset and name != self.default
@@ -232,7 +250,7 @@ class Catalog:
         try:
             if self._settings.is_preset:
                 templates.check_template("chat_template", section.chat_template)
-            path = self._locate(section.path or name)
+            path = self._partial_copy(name, section) or self._locate(section.path or name)
             if self._companions:
                 self._fetch_companions(section.path or name, path, section)
             origin = origin_of(path)
@@ -285,6 +303,8 @@ class Catalog:
             same = entry and entry.stamp == files and entry.origin == origin
             if entry and not entry.options.mmproj and entry.checkpoint.mmproj != checkpoint.mmproj:
                 same = False
+            if entry and entry.plan.least > self._budget and entry.known_nodes != self.nodes.known:
+                same = False
             if checkpoint.drafter:
                 self._unservable[name] = _describe_drafter(name, checkpoint)
             elif entry and same and not (entry.companions and entry.outdated()):
@@ -329,7 +349,9 @@ class Catalog:
 
         def make(drafters: dict[str, Path]) -> Entry:
             own = options.model_copy(update={"draft_model": tuple(drafters)})
-            return make_entry(name, checkpoint, files, own, drafters, self._budget, self._alone, origin)
+            return make_entry(
+                name, checkpoint, files, own, drafters, self._budget, self._alone, origin, self.nodes
+            )
 
         entry = make(drafters)
         unsaid = not drafters and "draft_model" not in section.given()

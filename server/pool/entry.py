@@ -16,7 +16,9 @@ from paceline.engines.messages import DrafterSpec, EngineSpec, LearningSpec
 from paceline.server.pool import templates
 from paceline.server.pool.learning_plan import why_not_learn, with_learning
 from paceline.server.pool.memory import Plan, plan
+from paceline.server.pool.nodes import Nodes
 from paceline.server.pool.origin import Origin
+from paceline.server.pool.splitting import spread, why_not_split
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,7 @@ class Entry:
     companions: dict[Path, Stamp]  # the files of its drafters and its vision tower
     origin: Origin
     learns: bool = False
+    known_nodes: int = 0  # that had answered when it was planned
     pairing: str = ""  # what `draft_model = "auto"` chose, and why
 
     def replaced(self) -> bool:
@@ -110,6 +113,7 @@ def make_entry(
     budget: int,
     alone: bool,
     origin: Origin,
+    nodes: Nodes,
 ) -> Entry:
     checkpoint, of_tower = _with_tower(checkpoint, options, origin)
     of_text = templates.gguf_notes(checkpoint.path, options.chat_template, origin.go_template)
@@ -132,7 +136,10 @@ def make_entry(
     cached = Feature.PREFIX_CACHE not in options.disable and not (options.deterministic or checkpoint.embeds)
 
     def planned(size: Footprint) -> Plan:
-        return plan(size, options, checkpoint.context, budget, alone=alone, cached=cached)
+        def within(budget: int, alone: bool) -> Plan:
+            return plan(size, options, checkpoint.context, budget, alone=alone, cached=cached)
+
+        return spread(within, within(budget, alone), checkpoint, options, budget, nodes)
 
     memory, of_learning = planned(footprint(checkpoint, used, options)), why_not_learn(checkpoint, options)
     if learns := options.learn and not of_learning:
@@ -153,12 +160,14 @@ def make_entry(
             *of_tower,
             *of_drafter,
             *of_learning,
+            *why_not_split(checkpoint, options, nodes),
         ),
         thinks=templates.thinks(checkpoint, options.chat_template),
         stamp=files,
         companions=companions,
         origin=origin,
         learns=learns,
+        known_nodes=nodes.known,
     )
 
 

@@ -5,6 +5,8 @@ import logging
 import os
 import posixpath
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from paceline.config import ollama_store
@@ -29,6 +31,11 @@ def find(location: str) -> Path | None:
         if not os.path.exists(path):
             raise ConfigError(_nowhere(location))
         return first if os.path.exists(first := split_files(path)[0]) else path
+    return cached(location)
+
+
+def cached(location: str) -> Path | None:
+    """A Hub id's files, if the cache has them all."""
     hub_id = parse_hub_id(location)
     return (snapshot := _snapshot(hub_id)) and _whole(hub_id, snapshot)
 
@@ -47,12 +54,19 @@ def _nowhere(location: str) -> str:
 
 def download(location: str) -> Path:
     """Asks the Hub for the revision, and fetches what the cache lacks, with a progress bar on stderr."""
+    log.info("Downloading %s", location)
+    with explained(location):
+        return _download(parse_hub_id(location))
+
+
+@contextmanager
+def explained(location: str) -> Iterator[None]:
+    """Turns whatever stops a download into a ConfigError."""
     from huggingface_hub import errors  # slow to import
 
-    log.info("Downloading %s", location)
-    hub_id = parse_hub_id(location)
     try:
-        return _download(hub_id)
+        yield
+        return
     except ConfigError as error:
         reason = str(error)
     except errors.GatedRepoError:
@@ -61,7 +75,7 @@ def download(location: str) -> Path:
         local = "file" if file_names.has_suffix(location) else "folder"
         reason = f"there is no such {local}, and the Hub has no such model (a private one needs HF_TOKEN)"
     except errors.RevisionNotFoundError:
-        reason = f"it has no branch, tag or commit {hub_id.revision}"
+        reason = f"it has no branch, tag or commit {parse_hub_id(location).revision}"
     except Exception as error:  # the Hub's client lets the errors of several transports through
         reason = _first_line(error)
     raise ConfigError(f"Cannot download {location}: {reason}")
@@ -126,7 +140,7 @@ def download_bytes(location: str) -> int:
 
     hub_id = parse_hub_id(location)
     try:
-        tree = list_repo_tree(hub_id.repository, revision=_ask_commit(hub_id), recursive=True)
+        tree = list_repo_tree(hub_id.repository, revision=ask_commit(hub_id), recursive=True)
         sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
     except Exception as error:
         raise ConfigError(f"the Hub does not give it ({_first_line(error)})") from None
@@ -145,7 +159,7 @@ def _download(hub_id: HubId) -> Path:
     """By commit. Given a branch, the library moves it before it has the files, and hides an absent Hub."""
     from huggingface_hub import list_repo_files, snapshot_download
 
-    commit = _ask_commit(hub_id)
+    commit = ask_commit(hub_id)
     paths = list_repo_files(hub_id.repository, revision=commit)
     names = under(hub_id.subfolder, paths)
 
@@ -158,7 +172,7 @@ def _download(hub_id: HubId) -> Path:
     elif "config.json" in names and not hub_id.tag:
         place = get(hub_id.subfolder, needed(names, get(hub_id.subfolder, list(GUIDES))))
     else:
-        raise ConfigError(_no_model(hub_id, paths))
+        raise ConfigError(no_model(hub_id, paths))
     _check(place)
     ref = _ref(hub_id)
     if hub_id.revision != commit and not (ref.is_file() and ref.read_text() == commit):
@@ -169,7 +183,7 @@ def _download(hub_id: HubId) -> Path:
     return place
 
 
-def _ask_commit(hub_id: HubId) -> str:
+def ask_commit(hub_id: HubId) -> str:
     from huggingface_hub import errors, model_info
 
     try:
@@ -180,7 +194,7 @@ def _ask_commit(hub_id: HubId) -> str:
         raise ConfigError(f"the Hub could not be reached ({_first_line(error)})") from None
 
 
-def _no_model(hub_id: HubId, paths: list[str]) -> str:
+def no_model(hub_id: HubId, paths: list[str]) -> str:
     if hub_id.tag or file_names.has_suffix(hub_id.subfolder):
         files = [file_names.tag_of(path, paths) or path for path in paths if file_names.is_first(path)]
         wanted = f"with the tag {hub_id.tag}" if hub_id.tag else hub_id.subfolder

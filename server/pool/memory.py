@@ -81,6 +81,16 @@ def default_budget() -> int:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """Bytes of a model that is split over machines."""
+
+    here: int  # that are free for it
+    elsewhere: int  # that its nodes can hold of it
+    least_here: int  # for what only this machine can hold
+    layer: int  # of the largest one's weights
+
+
+@dataclass(frozen=True)
 class Plan:
     """What one worker may use. Its caches can shrink to `least_*`, to spare a neighbour its eviction."""
 
@@ -90,17 +100,29 @@ class Plan:
     prefix_cache: int
     least_requests: int
     least_prefix_cache: int
+    spread: Spread | None = None  # `total` and `least` are then this machine's, and the rest that of all
 
     @property
     def total(self) -> int:
-        return self.footprint.fixed + self.requests + self.prefix_cache
+        whole = self.footprint.fixed + self.requests + self.prefix_cache
+        return min(whole, self.spread.here) if self.spread else whole
+
+    @property
+    def whole_least(self) -> int:
+        return self.footprint.fixed + self.least_requests + self.least_prefix_cache
 
     @property
     def least(self) -> int:
-        return self.footprint.fixed + self.least_requests + self.least_prefix_cache
+        spread = self.spread
+        return max(self.whole_least - spread.elsewhere, spread.least_here) if spread else self.whole_least
+
+    def unsplit(self) -> "Plan":
+        return replace(self, spread=None).within(self.total)
 
     def within(self, size: int) -> "Plan":
         """This plan, with its caches cut towards their least until it takes at most `size`."""
+        if self.spread:  # the worker cuts them, once it knows each machine's layers
+            return replace(self, spread=replace(self.spread, here=max(size, self.least)))
         if self.total <= size or self.total == self.least:
             return self
         spare, slack = max(0, size - self.least), self.total - self.least
@@ -121,7 +143,8 @@ class Plan:
             "learning": self.footprint.learning,
         }
         listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
-        return f"{format_bytes(self.least)} ({listed})"
+        whole = f"{format_bytes(self.whole_least)} ({listed})"
+        return f"{whole}, at least {format_bytes(self.least)} of it on this machine" if self.spread else whole
 
 
 def plan(

@@ -15,6 +15,7 @@ from paceline.server.pool.catalog import Catalog
 from paceline.server.pool.entry import Entry
 from paceline.server.pool.lease import Lease, Slot
 from paceline.server.pool.memory import default_budget, excess, more_room
+from paceline.server.pool.nodes import Nodes, describe
 from paceline.server.pool.pending import NO_RETRY
 from paceline.server.pool.process import Spare
 from paceline.server.pool.reports import CrashReports
@@ -26,6 +27,7 @@ from paceline.server.pool.tutor import Tutor
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.5
+_NODES_S = 5.0
 _SPARE_AFTER_S = 3.0  # of quiet, so that its imports slow no answer
 _SPARE_ANYWAY_S = 60.0  # after a load, on a server that is never quiet
 
@@ -48,7 +50,11 @@ class Pool:
         if warning := excess(self.budget):
             log.warning("%s", warning)
         self._more_room = more_room() if settings.memory_bytes is None else "raise memory_bytes"
-        self._rescanner = Rescanner(Catalog(settings, self.budget, fetch, companions=True), self._adopt)
+        self.nodes = Nodes(settings)
+        self.nodes.check()
+        catalog = Catalog(settings, self.budget, fetch, companions=True, nodes=self.nodes)
+        self.nodes.stop_waiting()
+        self._rescanner = Rescanner(catalog, self._adopt)
         self._reloads: set[asyncio.Task[None]] = set()
         self.reports = CrashReports(settings.home / "crashes", settings.recovery.crash_reports)
         self.spare = Spare()
@@ -191,6 +197,17 @@ class Pool:
             if not self.closed:
                 self.tutor.tend(list(self._slots.values()), _TICK_S)
 
+    async def tend_nodes(self) -> None:
+        """A model that went on without a node takes it back, once that disturbs no request."""
+        while self.nodes.addresses:
+            await asyncio.sleep(min(_NODES_S, self._settings.recovery.node_silence_s))
+            present = {one.address for one in await asyncio.to_thread(self.nodes.survey) if not one.trouble}
+            for slot in self._slots.values():
+                back = [one.address for one in slot.supervisor.absent if one.address in present]
+                if back and slot.supervisor.state == "ready" and not slot.leases:
+                    log.info("%s takes back %s", slot.id, ", ".join(back))
+                    slot.supervisor.restart()
+
     def refuse_all(self) -> None:
         """Ends every request with an error that its client can see."""
         self.closed = ApiError(
@@ -211,7 +228,9 @@ class Pool:
     def _slot(self, name: str) -> Slot:
         if name not in self._slots:
             entry = self.catalog.entries[name]
-            supervisor = Supervisor(entry, self._settings, self.spare, self.reports, self._arrange)
+            supervisor = Supervisor(
+                entry, self._settings, self.spare, self.reports, self._arrange, self.nodes
+            )
             self._slots[name] = Slot(supervisor, entry.options.pinned, entry.options.idle_unload_s)
         return self._slots[name]
 
@@ -350,6 +369,8 @@ class Pool:
             f" and the budget is {format_bytes(self.budget)}{held}."
             f" Use a smaller or quantised model, lower max_context, or {self._more_room}"
         )
+        if slot.supervisor.entry.plan.spread and self.nodes.absent:
+            message += f". Also, {describe(self.nodes.absent)}"
         return ApiError(507, message, code="insufficient_memory", headers=NO_RETRY)
 
     def _tend_spare(self, now: float) -> None:

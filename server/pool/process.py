@@ -19,6 +19,22 @@ _KEPT_STDERR = 32 * 1024
 _STACK_WAIT_S = 0.25
 
 
+def signal_name(status: int) -> str | None:
+    if status >= 0:
+        return None
+    try:
+        return signal.Signals(-status).name
+    except ValueError:
+        return f"signal {-status}"
+
+
+def how_it_ended(status: int | None) -> str:
+    """Completes "the worker ...". None is as from `WorkerProcess.end`."""
+    if status is None:
+        return "closed its socket"
+    return f"was ended by {name}" if (name := signal_name(status)) else f"exited with status {status}"
+
+
 class WorkerProcess:
     """It starts importing at once, which needs no event loop; `connect` takes it into use."""
 
@@ -60,6 +76,13 @@ class WorkerProcess:
             return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         except psutil.Error:
             return False
+
+    @property
+    def resident_bytes(self) -> int:
+        try:
+            return psutil.Process(self.pid).memory_info().rss
+        except psutil.Error:
+            return 0
 
     @property
     def stderr(self) -> str:

@@ -5,10 +5,12 @@ from typing import Literal
 import msgspec
 from pydantic import BaseModel
 
+from paceline.engines.messages import HERE
 from paceline.server.pool.lease import Slot
 from paceline.server.pool.pool import Pool
 from paceline.server.pool.supervisor import State, Supervisor
 from paceline.server.pool.tutor import Activity
+from paceline.server.pool.worker import Worker
 
 
 class MemoryStatus(BaseModel):
@@ -51,6 +53,26 @@ class LearningStatus(BaseModel):
     lessons: list[LessonStatus]  # the latest
 
 
+class MachineStatus(BaseModel):
+    """One of a split model's. Sizes are in bytes."""
+
+    address: str
+    layers: tuple[int, int]  # the first and the last, counted from 1
+    backend: str | None
+    reserved: int
+    weights: int | None
+    resident: int | None  # of its worker
+    round_trip_ms: float | None  # from this machine
+
+
+class NodeStatus(BaseModel):
+    address: str
+    error: str | None
+    memory: int
+    free: int
+    round_trip_ms: float | None
+
+
 class ModelStatus(BaseModel):
     id: str
     state: State
@@ -75,6 +97,7 @@ class ModelStatus(BaseModel):
     memory: MemoryStatus
     report: dict[str, object] | None  # the worker's latest gauges
     learning: LearningStatus | None  # with `learn`, while it is loaded
+    machines: list[MachineStatus]  # in the order of their layers; empty unless it is split
 
 
 class PoolStatus(BaseModel):
@@ -82,6 +105,7 @@ class PoolStatus(BaseModel):
     memory_budget: int
     memory_reserved: int
     spare_pid: int | None
+    nodes: list[NodeStatus]
 
 
 class Health(BaseModel):
@@ -109,23 +133,47 @@ def learning_status(pool: Pool, model: Supervisor) -> LearningStatus | None:
     )
 
 
+def _ms(seconds: float | None) -> float | None:
+    return None if seconds is None else round(1000 * seconds, 3)
+
+
+def _machines(worker: Worker | None) -> list[MachineStatus]:
+    return [
+        MachineStatus(
+            address=one.address,
+            layers=(one.layers[0] + 1, one.layers[1]),
+            backend=one.backend,
+            reserved=one.reserved_bytes,
+            weights=one.weight_bytes,
+            resident=worker.process.resident_bytes
+            if one.address == HERE and worker.process
+            else one.resident_bytes,
+            round_trip_ms=_ms(one.round_trip_s),
+        )
+        for one in (worker.machines if worker else ())
+        if worker
+    ]
+
+
 def model_status(pool: Pool, slot: Slot) -> ModelStatus:
     model = slot.supervisor
     entry, worker = model.entry, model.worker
     ready, plan = model.ready if model.memory else None, model.memory or entry.plan
     quarantined = [f"{kind} is quarantined: {reason}" for kind, reason in model.blame.quarantine.items()]
+    absent = [f"the node {one.address} is not used: it {one.trouble}" for one in model.absent if worker]
+    waiting = f"waiting for {', '.join(one.address for one in model.absent)}" if model.absent else None
     gauges = model.report and msgspec.to_builtins(model.report)
     return ModelStatus(
         id=entry.id,
         state=model.state,
-        stage=worker.progress.stage if worker else None,
+        stage=worker.progress.stage if worker else waiting,
         engine=ready.engine if ready else None,
         drafters=list(ready.drafters if ready else ()),
         backend=ready.backend if ready else None,
         pid=worker.process.pid if worker and worker.process else None,
         restarts=model.restarts,
         loads=model.loads,
-        fallbacks=[*quarantined, *((*ready.fallbacks, *entry.fallbacks) if ready else entry.notes)],
+        fallbacks=[*quarantined, *absent, *((*ready.fallbacks, *entry.fallbacks) if ready else entry.notes)],
         quarantine=model.blame.quarantine,
         notices=list(model.notices),
         error=model.error,
@@ -147,6 +195,7 @@ def model_status(pool: Pool, slot: Slot) -> ModelStatus:
         ),
         report={key: value for key, value in gauges.items() if key != "type"} if gauges else None,
         learning=learning_status(pool, model),
+        machines=_machines(worker),
     )
 
 
@@ -156,6 +205,16 @@ def pool_status(pool: Pool) -> PoolStatus:
         memory_budget=pool.budget,
         memory_reserved=pool.reserved,
         spare_pid=pool.spare.pid,
+        nodes=[
+            NodeStatus(
+                address=one.address,
+                error=one.trouble and f"It {one.trouble}",
+                memory=one.memory_bytes,
+                free=one.free_bytes,
+                round_trip_ms=_ms(one.round_trip_s),
+            )
+            for one in pool.nodes.seen
+        ],
     )
 
 

@@ -14,14 +14,15 @@ import msgspec
 from paceline.config.learning import NEW_KINDS
 from paceline.config.settings import Settings
 from paceline.engines.messages import (
+    EngineSpec,
     Event,
     Finished,
     Learning,
-    LoadFailed,
     Notice,
     Progress,
     Ready,
     Report,
+    RequestEvent,
     Review,
     Tokens,
 )
@@ -30,9 +31,11 @@ from paceline.server.pool.bar import LoadingBar
 from paceline.server.pool.blame import Blame
 from paceline.server.pool.entry import Entry
 from paceline.server.pool.memory import Plan
+from paceline.server.pool.nodes import Nodes, Sighting, describe
 from paceline.server.pool.pending import NO_RETRY, PendingRequests
 from paceline.server.pool.process import Spare
 from paceline.server.pool.reports import CrashReports
+from paceline.server.pool.splitting import Missing, gather, split_spec
 from paceline.server.pool.watchdog import Watchdog
 from paceline.server.pool.worker import Worker
 
@@ -50,6 +53,7 @@ class Supervisor:
         spare: Spare,
         reports: CrashReports,
         changed: Callable[[], None],
+        nodes: Nodes,
     ) -> None:
         self.entry = entry
         self.state: State = "unloaded"
@@ -63,15 +67,18 @@ class Supervisor:
         self.notices: deque[str] = deque(maxlen=_KEPT_NOTICES)
         self.error: str | None = None  # why it failed to load, or is backing off
         self.last_crash: str | None = None
+        self.absent: list[Sighting] = []  # the nodes that it runs without, or waits for
         self.loads = self.restarts = 0
         self._settings, self._spare, self._reports, self._changed = settings, spare, reports, changed
-        self._retry_at = 0.0
+        self._nodes, self._retry_at = nodes, 0.0
+        self._lacks_nodes = False  # that is why it has failed
         self._bar = LoadingBar(entry.id)
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     def start(self, memory: Plan) -> None:
         self.memory, self.state, self.error = memory, "loading", None
+        self._lacks_nodes = False
         self.loads += 1
         self.notices.clear()
         self._task = asyncio.create_task(self._supervise(memory))
@@ -107,6 +114,8 @@ class Supervisor:
 
     def refusal(self) -> ApiError | None:
         """What a request is told, in a state in which it cannot be served."""
+        if self.state == "failed" and self._lacks_nodes:
+            return ApiError(503, str(self.error), code="node_lost", headers={"Retry-After": "10"})
         if self.state == "failed":
             return ApiError(500, str(self.error), code="model_load_failed", headers=NO_RETRY)
         if self.state == "backoff":
@@ -132,11 +141,14 @@ class Supervisor:
         try:
             while self.state != "unloading" and failure is None:
                 failure = await self._run_worker(memory)
+        except Missing as error:
+            failure, self._lacks_nodes = None if self.state == "unloading" else str(error), True
         except Exception as error:  # a bug here must not leave requests waiting for ever
             log.exception("%s: the supervisor failed", self.entry.id)
             failure = f"{self.entry.id} cannot be run: {error!r}"
         self.requests.detach()
         self.memory = self.worker = self.report = self.learning = None
+        self.absent = []
         self.state, self.error = "unloaded", failure
         if failure is None:
             log.info("%s is unloaded", self.entry.id)
@@ -144,9 +156,32 @@ class Supervisor:
             log.error("%s", failure)
         self._enter("unloaded" if failure is None else "failed")
 
+    async def _spec(self, memory: Plan) -> EngineSpec:
+        """Raises Missing."""
+
+        def goes_on(absent: list[Sighting]) -> bool:
+            if [one.address for one in absent] != [one.address for one in self.absent]:
+                log.warning("%s is waiting: %s", self.entry.id, describe(absent))
+            self.absent = absent
+            return self.state != "unloading"
+
+        split, self.absent = None, []
+        if memory.spread:
+            name, nodes, recovery = self.entry.id, self._nodes, self._settings.recovery
+            seen = await gather(name, memory, nodes, recovery.node_wait_s, goes_on)
+            split = split_spec(self.entry, memory, seen, nodes.owner(name), recovery)
+            self.absent = [one for one in seen if one.trouble]
+            memory = memory if split else memory.unsplit()
+            if self.absent:
+                log.warning("%s goes on with the other machines: %s", self.entry.id, describe(self.absent))
+        spec = self.entry.spec(self._settings, memory, frozenset(self.blame.quarantine), self.blame.caution)
+        return msgspec.structs.replace(spec, split=split)
+
     async def _run_worker(self, memory: Plan) -> str | None:
         """One worker and the aftermath of its end. Returns the reason, if there should be no other."""
-        spec = self.entry.spec(self._settings, memory, frozenset(self.blame.quarantine), self.blame.caution)
+        spec = await self._spec(memory)
+        if self.state == "unloading":
+            return None
         watchdog = Watchdog(self._settings.recovery, memory.footprint.weights)
         worker = self.worker = Worker(spec, watchdog, self._handle, lambda: self.requests.submitted > 0)
         self._wake.clear()
@@ -154,7 +189,7 @@ class Supervisor:
         self._bar.close()
         self.worker = self.report = None
         if worker.refusal is not None:
-            return worker.refusal
+            return f"{worker.refusal} ({describe(self.absent)})" if self.absent else worker.refusal
         if worker.crash is None:
             self.requests.detach()
             self.requests.announce_resume()
@@ -188,7 +223,8 @@ class Supervisor:
                 f"the worker {worker.trouble.how}, so prompts are read in chunks of 1/{2**self.blame.caution}"
             )
             self.notice(f"{notice} the size; close other programs, or lower memory_bytes")
-        suspects = [] if worker.trouble else drafters
+        suspects = [] if worker.trouble or worker.lost else drafters
+        active = {} if worker.lost and not worker.lost.crashed else active  # no request cuts a cable
         verdict = self.blame.crashed(now, now - (worker.ready_at or now), how, suspects, active)
         if verdict.quarantined:
             log.warning("%s: %s is quarantined; going on without it", name, " and ".join(drafters))
@@ -206,8 +242,6 @@ class Supervisor:
     def _handle(self, event: Event) -> None:
         if isinstance(event, Progress) and self.state != "ready":
             self._bar.show(event)
-        if isinstance(event, Progress | LoadFailed):
-            return
         if isinstance(event, Report):
             self.report = event
         elif isinstance(event, Notice):
@@ -216,7 +250,7 @@ class Supervisor:
             self._follow_learning(event)
         elif isinstance(event, Ready):
             self._welcome(event)
-        else:
+        elif isinstance(event, RequestEvent):
             if isinstance(event, Tokens | Finished):
                 self.blame.worked()
             self.requests.deliver(event)
@@ -244,6 +278,10 @@ class Supervisor:
         log.info(
             "%s is ready: %s engine on %s, pid %d", self.entry.id, ready.engine, ready.backend, process.pid
         )
+        for one in self.worker.machines:
+            log.info(
+                "%s: layers %d to %d are on %s", self.entry.id, one.layers[0] + 1, one.layers[1], one.address
+            )
         for remark in ready.remarks if first else ():
             log.info("%s: %s", self.entry.id, remark)
         known = () if first or self.ready is None else (*self.entry.fallbacks, *self.ready.fallbacks)

@@ -2,9 +2,10 @@
 
 from paceline.config import locations
 from paceline.config.settings import ConfigError, ModelSettings, Settings
-from paceline.server.pool import hub
+from paceline.server.pool import hub, hub_parts
 from paceline.server.pool.catalog import Catalog
 from paceline.server.pool.memory import default_budget
+from paceline.server.pool.nodes import Nodes
 from paceline.server.pool.served import Served
 
 
@@ -15,8 +16,10 @@ class Survey(Catalog):
         self.budget = default_budget() if settings.memory_bytes is None else settings.memory_bytes
         self.missing: dict[str, list[str]] = {}  # a model, and the Hub ids that it has yet to download
         self.mistakes: list[str] = []  # each would stop the server
+        self.nodes = Nodes(settings, patient=False)
+        self.nodes.survey()
         try:
-            super().__init__(settings, self.budget, hub.fetch)
+            super().__init__(settings, self.budget, hub.fetch, nodes=self.nodes)
         except ConfigError as error:
             if not self.missing and not self.mistakes:  # or it may only be a profile of such a model
                 self.mistakes.append(str(error))
@@ -37,6 +40,7 @@ class Survey(Catalog):
             location
             for location in (section.path or name, *section.draft_model)
             if location not in self._found and locations.is_hub_id(location) and hub.find(location) is None
+            if not (self.nodes.addresses and hub_parts.find(location, self._settings.home))
         ]
         if wanted:
             self.missing[name] = wanted

@@ -9,8 +9,20 @@ from datetime import UTC, datetime
 import msgspec
 
 from paceline.config.device_trouble import DeviceTrouble, device_trouble
-from paceline.engines.messages import EngineSpec, Event, Load, LoadFailed, Progress, Ready, Report
-from paceline.server.pool.process import WorkerProcess
+from paceline.engines.messages import (
+    OPENING_RING,
+    EngineSpec,
+    Event,
+    Load,
+    LoadFailed,
+    Lost,
+    MachineReport,
+    Machines,
+    Progress,
+    Ready,
+    Report,
+)
+from paceline.server.pool.process import WorkerProcess, how_it_ended, signal_name
 from paceline.server.pool.reports import CrashReport, split_output
 from paceline.server.pool.watchdog import SLOW_DISK, Watchdog
 
@@ -30,6 +42,8 @@ class Worker:
         self.refusal: str | None = None  # why the model cannot be loaded
         self.crash: str | None = None  # completes "the worker ..."
         self.trouble: DeviceTrouble | None = None
+        self.machines: list[MachineReport] = []  # of a split model
+        self.lost: Lost | None = None  # the machine that ended it
         self._handle, self._busy = handle, busy
         self._watchdog = watchdog
         self._born = time.monotonic()
@@ -62,9 +76,15 @@ class Worker:
             writing = (self.spec.request_bytes + self.spec.prefix_cache_bytes) / SLOW_DISK
             polite = _EXIT_GRACE_S if self.crash else _STOP_GRACE_S + writing if self.ready else 0.0
             self._status = await process.end(0.0 if self._hung or process.stopped else polite)
-        if self.crash and not self._hung and self._status is not None:
-            name = _signal_name(self._status)
-            self.crash = f"was ended by {name}" if name else f"exited with status {self._status}"
+        if self.progress.stage == OPENING_RING and self._status == -signal.SIGALRM and self.spec.split:
+            nodes = ", ".join(node.address for node in self.spec.split.nodes)
+            self.lost = Lost(nodes, "to which the ring did not open: a firewall must let all ports through")
+        if self.crash and self.lost:
+            self.crash = f"lost the node {self.lost.address}, {self.lost.how}"
+        elif self._hung and (late := next((one for one in self.machines if one.behind), None)):
+            self.crash = f"{self.crash}, waiting for the node {late.address}"
+        elif self.crash and not self._hung and self._status is not None:
+            name, self.crash = signal_name(self._status), how_it_ended(self._status)
             self.trouble = device_trouble(process.stderr)
             if self.trouble:
                 self.crash = f"{self.trouble.how} and {self.crash}"
@@ -85,7 +105,7 @@ class Worker:
             backend=self.ready.backend if self.ready else None,
             pid=self.process.pid if self.process else None,
             cause=f"The worker {self.crash}",
-            signal="SIGKILL" if self.process and status is None else _signal_name(status or 0),
+            signal="SIGKILL" if self.process and status is None else signal_name(status or 0),
             exit_code=status if status is not None and status >= 0 else None,
             stage=self.progress.stage,
             uptime_s=round(time.monotonic() - self._born, 1),
@@ -112,6 +132,9 @@ class Worker:
             self._lost(how)
 
     def _note(self, event: Event) -> None:
+        if isinstance(event, Machines):
+            self.machines = event.machines
+            return
         self._watchdog.heard(event.allow_s if isinstance(event, Progress) else None)
         if isinstance(event, Progress):
             self.progress = event
@@ -120,6 +143,8 @@ class Worker:
             self._watchdog.heard(0.0)
         elif isinstance(event, Report) and not event.running and not event.waiting:
             self.progress = Progress("idle")
+        elif isinstance(event, Lost):
+            self.lost = event
         elif isinstance(event, LoadFailed):
             self.refusal = event.message
             self._over.set()
@@ -139,12 +164,3 @@ class Worker:
                 self._lost(verdict)
             elif not process.alive:  # a child of its own may be holding the socket open
                 self._lost("exited")
-
-
-def _signal_name(status: int) -> str | None:
-    if status >= 0:
-        return None
-    try:
-        return signal.Signals(-status).name
-    except ValueError:
-        return f"signal {-status}"

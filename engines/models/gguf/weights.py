@@ -45,11 +45,14 @@ class Unread:
 
     def fill(self, module: Module, backend: Backend) -> None:
         """Reads what is left of one of the model's modules, or of the model itself."""
-        start = f"{path}." if (path := self._paths[id(module)]) else ""
+        self.fill_at(self._paths[id(module)], backend)
+
+    def fill_at(self, path: str, backend: Backend) -> None:
+        inside = {part for part in self._left if f"{part.name}.".startswith(f"{path}." if path else "")}
         for part in self._left:
-            if part.name.startswith(start):
+            if part in inside:
                 self._read(part, backend)
-        self._left = [part for part in self._left if not part.name.startswith(start)]
+        self._left = [part for part in self._left if part not in inside]
 
     def _read(self, part: Part, backend: Backend) -> None:
         holder, key, layer = None, None, self._model
