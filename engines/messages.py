@@ -180,7 +180,8 @@ class Learn(Struct, tag=True):
 class Follow(Struct, tag=True):
     spec: EngineSpec
     join: bytes  # the server's `Join`
-    host: str  # the node's own address, on which the ring opens
+    host: str  # this and the next are the addresses of the node and the server, as the node sees them
+    server: str
 
 
 class Relayed(Struct, tag=True):

@@ -174,6 +174,7 @@ def dissect(source: Source) -> Anatomy:
         raise TypeError("its logits are whole numbers")
     caches = list(leaves(nested))
     used = {id(cache): index for index, cache in enumerate(caches) if arrays_in(cache)}
+    used = {key: index for key, index in used.items() if source.part is None or index in source.part.caches}
     by_module: dict[int, list[_Call]] = {}
     for call in calls:
         by_module.setdefault(id(call.module), []).append(call)
@@ -183,7 +184,7 @@ def dissect(source: Source) -> Anatomy:
         return sorted({used[id(leaf)] for leaf in given if id(leaf) in used})
 
     layers, mixers, widths = [], [], set()
-    for layer in layers_of(source.language):
+    for number, layer in enumerate(layers_of(source.language)):
         inside, own = children(layer), by_module.get(id(layer), [])
         inner = {id(child) for child in inside}
         parts = [call.module for call in calls if id(call.module) in inner]
@@ -193,7 +194,8 @@ def dissect(source: Source) -> Anatomy:
             mixing = [layer]
         mixers += [_mixer(one, by_module[id(one)], by_module, handed(one)) for one in mixing]
         rows = first_array(own[-1].result) if own else None
-        widths.add(rows.shape[-1] if rows is not None else None)
+        if source.part is None or number in source.part.layers:
+            widths.add(rows.shape[-1] if rows is not None else None)
 
     tables = (call for call in calls if call.method == "__call__" and _looks_up(call))
     head = next((call for call in reversed(calls) if _gives_logits(call, logits.shape[-1])), None)

@@ -13,13 +13,23 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from paceline.engines.backends.hooks import intercept
+from paceline.engines.backends.hooks import intercept, uncompiled
 from paceline.engines.models.anatomy import PROBE_TOKENS, layers_of, leaves
 from paceline.engines.models.base import LoadError, tensors
-from paceline.engines.models.opaque import arrays_in
+from paceline.engines.models.opaque import arrays_in, clone
 from paceline.engines.models.source import LIBRARY_ERRORS, Source
 from paceline.engines.split.graph import Graph
-from paceline.engines.split.values import Form, Place, arrays_at, form_of, swap
+from paceline.engines.split.values import (
+    Argument,
+    Form,
+    Place,
+    arrays_at,
+    by_key,
+    contents,
+    form_of,
+    refill,
+    swap,
+)
 
 ENTRY = -1  # as a value's maker: rank 0, before any layer
 _LONG = 3  # tokens
@@ -39,7 +49,10 @@ class Value:
 @dataclass
 class LayerFlow:
     caches: list[int] = field(default_factory=list)  # counted as `Anatomy` does
-    result: Any = None  # its nesting, as seen for one token
+    changes: dict[int | str, Any] = field(
+        default_factory=dict
+    )  # arguments that it adds to, and their outlines
+    result: Any = None  # for one token: what it returns, and then the arrays in each of those arguments
     results: dict[Place, int] = field(default_factory=dict)  # this and the next are indices of values
     entries: dict[Place, int] = field(default_factory=dict)  # among its arguments
     weights: set[str] = field(default_factory=set)  # outside the layers, which it needs all the same
@@ -78,6 +91,7 @@ class _Call(NamedTuple):
     made: list[mx.array]
     result: Any  # as the forward was given it: with new arrays, and marks
     marks: dict[Place, mx.array]
+    changes: dict[int | str, Any]
 
 
 def _refuse(why: str) -> LoadError:
@@ -90,43 +104,67 @@ class _Watcher:
     """
 
     def __init__(self, source: Source) -> None:
-        self._source, self.layers, self.marking = source, layers_of(source.language), True
+        self._source, self.layers = source, layers_of(source.language)
         self._calls: list[tuple[int, _Call]] = []
         self._marks: set[int] = set()
+        self._caches: set[int] = set()
         for number, layer in enumerate(self.layers):
             intercept(layer, partial(self._record, number))
 
     def _record(self, number: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         arguments = arrays_at((args, kwargs))
-        marked = [one for one in arguments.values() if id(one) in self._marks]
-        try:
-            made = arrays_at(result := call(*args, **kwargs))
-            marked = []
-        except LIBRARY_ERRORS:
-            if not marked:
-                raise
-            args, kwargs = swap((args, kwargs), lambda _, one: None if id(one) in self._marks else one)
-            made = arrays_at(result := call(*args, **kwargs))
+        tried = self._try_marks(call, args, kwargs) if self._marks & {*map(id, arguments.values())} else []
+        args = tuple(None if id(one) in self._marks else one for one in args)
+        kwargs = {name: None if id(one) in self._marks else one for name, one in kwargs.items()}
+        holders = {key: one for key, one in by_key(args, kwargs).items() if self._is_holder(one)}
+        before = {key: contents(one) for key, one in holders.items()}
+        result = call(*args, **kwargs)
+        after = {key: contents(one) for key, one in holders.items()}
+        changed = {key: now for key, now in after.items() if [*map(id, now[1])] != [*map(id, before[key][1])]}
+        made = arrays_at(outputs := (result, [arrays for _, arrays in changed.values()]))
         marks: dict[Place, mx.array] = {}
 
         def anew(place: Place, leaf: Any) -> Any:
-            if leaf is None and self.marking:
+            if leaf is None:
                 self._marks.add(id(mark := marks.setdefault(place, mx.zeros((), mx.int32))))
                 return mark
             return mx.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, mx.array) else leaf
 
-        result, caches = swap(result, anew), list(leaves([*args, *kwargs.values()]))
-        self._calls.append((number, _Call(arguments, caches, [*made.values(), *marked], result, marks)))
-        return result
+        outputs, keys = swap(outputs, anew), {id(one): Argument(key) for key, one in holders.items()}
+        for (key, (outline, _)), arrays in zip(changed.items(), outputs[1], strict=True):
+            refill(holders[key], outline, arrays)
+        seen = swap(outputs, lambda _, leaf: keys.get(id(leaf), leaf))
+        caches, changes = (
+            list(leaves([*args, *kwargs.values()])),
+            {key: one[0] for key, one in changed.items()},
+        )
+        self._calls.append((number, _Call(arguments, caches, [*made.values(), *tried], seen, marks, changes)))
+        return outputs[0]
+
+    def _try_marks(self, call: Callable[..., Any], args: Any, kwargs: Any) -> list[mx.array]:
+        """What the layer makes of them, with copies of its caches. If it fails, it has used them."""
+        args, kwargs = swap(
+            (args, kwargs), lambda _, one: one if isinstance(one, mx.array | dict) else clone(one)
+        )
+        try:
+            return list(arrays_at(call(*args, **kwargs)).values())
+        except LIBRARY_ERRORS:
+            return [one for one in arrays_at((args, kwargs)).values() if id(one) in self._marks]
+
+    def _is_holder(self, argument: Any) -> bool:
+        plain = isinstance(argument, mx.array | dict) or not (
+            type(argument) is list or hasattr(argument, "__dict__")
+        )
+        return not plain and not any(id(leaf) in self._caches for leaf in leaves(argument))
 
     def run(self, batch: int, length: int, caches: list[Any], position: int = 0) -> list[_Call]:
-        """The layers' calls, and last one that stands for all that follows them."""
-        self._calls, self._marks = [], set()
+        """The layers' calls, and last one that stands for the forward: from tokens to logits."""
+        self._calls, self._marks, self._caches = [], set(), {*map(id, leaves(caches))}
         grid = mx.broadcast_to(mx.arange(position, position + length), (3, batch, length))
-        logits = self._source.forward(grid[0] + PROBE_TOKENS[0], caches, grid)
+        logits = self._source.forward(tokens := grid[0] + PROBE_TOKENS[0], caches, grid)
         if not self._calls or [number for number, _ in self._calls] != list(range(len(self.layers))):
             raise _refuse("its forward does not run each of its layers once, in order")
-        return [*(call for _, call in self._calls), _Call({}, [], [logits], None, {})]
+        return [*(call for _, call in self._calls), _Call({(): tokens}, [], [logits], None, {}, {})]
 
     def passes(self) -> tuple[list[_Call], list[_Call], list[Any]]:
         """A prompt and the token after it: so what grows with the context is told from what has rows."""
@@ -155,11 +193,7 @@ def _owners(source: Source) -> tuple[dict[str, set[Owner]], list[str]]:
 
 class _Tracer:
     def __init__(self, source: Source, watcher: _Watcher) -> None:
-        try:
-            self._long, self._one, self._caches = watcher.passes()
-        except LIBRARY_ERRORS:
-            watcher.marking = False
-            self._long, self._one, self._caches = watcher.passes()
+        self._long, self._one, self._caches = watcher.passes()
         self._wide: list[_Call] = []
         with suppress(*LIBRARY_ERRORS):
             self._wide = watcher.run(2, 1, source.new_caches())
@@ -195,14 +229,18 @@ class _Tracer:
     def _find_values(self, number: int, entries: dict[str, int]) -> None:
         layer, call = self.flow.layers[number], self._one[number]
         layer.result = swap(call.result, lambda place, leaf: None if place in call.marks else leaf)
+        layer.changes = call.changes
         for place in arrays_at(layer.result):
             if form := self._form(lambda calls: arrays_at(calls[number].result).get(place)):  # noqa: B023
                 layer.results[place] = self._add(number, form)
         for place, array in call.arguments.items():
             sources = self._graph.sources([node := self._graph.node(array)], self._ends)
             owners = {one for source in sources for one in self._weights.get(source, {ENTRY})}
-            early = all(isinstance(one, str) for one in owners) and owners - self.flow.light
-            if early and (form := self._form(lambda calls: calls[number].arguments.get(place))):  # noqa: B023
+            weighty = all(isinstance(one, str) for one in owners) and owners - self.flow.light
+            of_tokens = weighty and self._graph.sources(
+                [node], {self._graph.node(self._one[-1].arguments[()])}
+            )
+            if of_tokens and (form := self._form(lambda calls: calls[number].arguments.get(place))):  # noqa: B023
                 if node not in entries:
                     entries[node] = self._add(ENTRY, form)
                 layer.entries[place] = entries[node]
@@ -215,7 +253,8 @@ class _Tracer:
         flow, graph = self.flow, self._graph
         layer = flow.layers[number] if number < len(flow.layers) else LayerFlow()
         given = {place: graph.node(array) for place, array in call.arguments.items()}
-        entries = {given[place] for place in layer.entries if place in given}
+        both = (calls[number].arguments for calls in (self._long, self._one))  # its cache leads to the first
+        entries = {graph.node(arguments[place]) for arguments in both for place in layer.entries}
         used = graph.sources(map(graph.node, call.made), self._ends | entries) - entries
         # A layer that evaluates something hides what that came from, so rows are sent if it is given them.
         for source in used | graph.sources({*given.values()} - entries, self._ends):
@@ -253,6 +292,12 @@ class _Tracer:
         for number, call in (*enumerate(self._long), *enumerate(self._one)):
             self._find_needs(number, call)
         self._find_state()
+        # Evaluating an array hides what it came from.
+        if not self.flow.layers[0].entries:
+            for layer in self.flow.layers:
+                layer.weights.update(self.flow.outside)
+        fed = {reader for value in self.flow.values if value.maker != ENTRY for reader in value.readers}
+        self._tied |= {*range(len(self.flow.layers))} - fed
         self.flow.cuts = [cut for cut in range(1, len(self.flow.layers)) if cut not in self._tied]
         if not self.flow.cuts or not all(layer.results for layer in self.flow.layers):
             raise _refuse("each of its layers needs more than rows from those before it")
@@ -263,6 +308,7 @@ def trace_flow(source: Source) -> Flow:
     """The source is of no other use afterwards. Raises LoadError if the model cannot be cut."""
     try:
         source.settle_positions()
-        return _Tracer(source, _Watcher(source)).trace()
+        with uncompiled():  # the calls of a compiled function would be one node in the graph
+            return _Tracer(source, _Watcher(source)).trace()
     except LIBRARY_ERRORS as error:
         raise _refuse(f"it fails to run: {type(error).__name__}: {str(error).strip()[:600]}") from error

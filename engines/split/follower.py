@@ -48,7 +48,7 @@ class Follower:
     def __init__(self, command: Follow, send: Callable[[Event], None]) -> None:
         """Raises LoadError."""
         self._spec = spec = command.spec
-        self._send = send
+        self._send, self._server = send, command.server
         self._join = join = cast(Join, orders.to_node.decode(command.join))
         fallbacks: list[str] = []
 
@@ -110,7 +110,8 @@ class Follower:
                     self._run(order)
                 case orders.Open():
                     self._target.least_window, self._target.rope_axes = order.window, _array(order.rope_axes)
-                    self._ring.open(order.rank, order.addresses, order.devices, self._join.silence_s)
+                    addresses = [(self._server, order.addresses[0][1]), *order.addresses[1:]]
+                    self._ring.open(order.rank, addresses, order.devices, self._join.silence_s)
                 case orders.Forget(number):
                     self._states.pop(number, None)
                     self._held.pop(number, None)

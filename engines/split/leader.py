@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import mlx.core as mx
 import msgspec
 from msgspec.structs import replace
 
@@ -14,7 +15,9 @@ from paceline.config.errors import CheckpointError
 from paceline.config.packing import kv_settings
 from paceline.engines.backends.protocol import Backend
 from paceline.engines.messages import OPENING_RING, EngineSpec, Event, MachineReport
-from paceline.engines.models.base import LoadError
+from paceline.engines.models.anatomy import PROBE_TOKENS
+from paceline.engines.models.base import Feed, LoadError
+from paceline.engines.models.source import LIBRARY_ERRORS
 from paceline.engines.models.target import Target
 from paceline.engines.split.orders import Join, Loaded, Open
 from paceline.engines.split.ownership import Ownership
@@ -136,6 +139,12 @@ class Leader:
         """
         if not self.team.members:
             return tuning
+        try:
+            target.enter([Feed(target.new_state(), mx.array(PROBE_TOKENS), len(PROBE_TOKENS), 0)])
+        except LIBRARY_ERRORS as error:
+            raise LoadError(
+                f"it cannot be split over machines: its forward reads its layers' caches ({error})"
+            ) from error
         others = cast("list[Loaded]", self.team.replies(self._progress))
         self._agree(target, others)
         for member, other in zip(self.team.members, others, strict=True):

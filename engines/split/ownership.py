@@ -8,6 +8,7 @@ from pathlib import Path
 from paceline.config import partial_copy
 from paceline.config.checkpoint import read_checkpoint
 from paceline.config.partial_copy import tensor_spans
+from paceline.engines.backends.hooks import uncompiled
 from paceline.engines.backends.protocol import Backend
 from paceline.engines.backends.stock.block import widen_experts
 from paceline.engines.models.base import tensors
@@ -40,7 +41,9 @@ class Ownership:
 
     def __init__(self, path: Path) -> None:
         """Raises LoadError if the model cannot be split."""
-        source, self._path, self._spans = open_source(path, keep_stored=True), path, tensor_spans(path)
+        with uncompiled():
+            source = open_source(path, keep_stored=True)
+        self._path, self._spans = path, tensor_spans(path)
         made_from = _made_from(source)
         widen_experts(source.language)
         self.flow = trace_flow(source)

@@ -24,7 +24,7 @@ from paceline.engines.models.opaque import take_apart
 from paceline.engines.models.slots import Slot
 from paceline.engines.models.source import Source
 from paceline.engines.split.flow import Flow
-from paceline.engines.split.values import Place, arrays_at, swap
+from paceline.engines.split.values import Argument, Place, arrays_at, by_key, contents, refill, swap
 
 
 @dataclass
@@ -40,8 +40,8 @@ class _Forward:
 _forward: ContextVar[_Forward] = ContextVar("forward")  # forwards in lockstep have one each
 
 
-class _Entered(BaseException):
-    """The forward has come to rank 0's own layers, so it has made all that the others need."""
+class _Done(BaseException):
+    """The forward has made all that the next machine needs."""
 
 
 def _made_up(tokens: mx.array, size: int, seed: int) -> mx.array:
@@ -67,8 +67,8 @@ class Part:
 
         self._blank = list(leaves(source.new_caches()))
         kinds = [repr((type(cache), take_apart(cache, []))) for cache in self._blank]
-        self._own = {index for number in layers for index in flow.layers[number].caches}
-        twins = {kinds[index]: index for index in sorted(self._own, reverse=True)}
+        self.caches = {index for number in layers for index in flow.layers[number].caches}
+        twins = {kinds[index]: index for index in sorted(self.caches, reverse=True)}
         self._twins = [twins.get(kind) for kind in kinds]
         for number, module in enumerate(self._modules):
             if number not in layers:
@@ -134,44 +134,62 @@ class Part:
 
     def _stand_in(self, number: int, _: object, *args: Any, **kwargs: Any) -> Any:
         layer, now = self._flow.layers[number], _forward.get()
+        if number >= self.layers.stop:
+            raise _Done
         if now.entering:
             self._keep((args, kwargs), layer.entries, now)
-        return swap(
-            layer.result,
-            lambda at, leaf: self._value(layer.results[at], now) if at in layer.results else leaf,
-        )
+
+        def fill(place: Place, leaf: Any) -> Any:
+            if isinstance(leaf, Argument):
+                return by_key(args, kwargs)[leaf.key]
+            return self._value(layer.results[place], now) if place in layer.results else leaf
+
+        result, changed = swap(layer.result, fill)
+        for (key, outline), arrays in zip(layer.changes.items(), changed, strict=True):
+            refill(by_key(args, kwargs)[key], outline, arrays)
+        return result
 
     def _own_layer(self, number: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         layer, now = self._flow.layers[number], _forward.get()
         if now.entering:
-            raise _Entered
+            raise _Done
         if self.leads:
             return call(*args, **kwargs)
+        given = by_key(args, kwargs)
         if entries := layer.entries:
-            args, kwargs = swap(
-                (args, kwargs), lambda at, x: self._value(entries[at], now) if at in entries else x
-            )
-        result = call(*args, **kwargs)
-        self._keep(result, layer.results, now)
+            some = {place[:2] for place in entries}  # the others are left as they are: a layer may add to one
+
+            def arrived(place: Place, argument: Any) -> Any:
+                if place not in some:
+                    return argument
+                return swap(
+                    argument, lambda at, x: self._value(entries[at], now) if at in entries else x, place
+                )
+
+            args = tuple(arrived((0, at), one) for at, one in enumerate(args))
+            kwargs = {name: arrived((1, name), one) for name, one in kwargs.items()}
+        outputs = (call(*args, **kwargs), [contents(given[key])[1] for key in layer.changes])
+        self._keep(outputs, layer.results, now)
         if number == self.layers[-1]:
-            now.last = self.forms[self._rows].to_rows(arrays_at(result)[next(iter(layer.results))])
-        return result
+            now.last = self.forms[self._rows].to_rows(arrays_at(outputs)[next(iter(layer.results))])
+            raise _Done
+        return outputs[0]
 
     def _in_step(self, caches: list[Any], trip: Trip | None) -> list[Any]:
         """A forward may take its masks and positions from any layer's cache, and a stand-in's never moves."""
         flat, entering = list(leaves(caches)), trip is not None and trip.entering
         if any(isinstance(cache, Slot) for cache in flat):
             return caches
-        offsets = (getattr(flat[index], "offset", 0) for index in self._own)
+        offsets = (getattr(flat[index], "offset", 0) for index in self.caches)
         if not (length := max(offsets, default=0) if trip is None else trip.length + trip.done):
             return caches
         numbers = count()
 
         def change(cache: Any) -> Any:
             index = next(numbers)
-            if not entering and (twin := index if index in self._own else self._twins[index]) is not None:
+            if not entering and (twin := index if index in self.caches else self._twins[index]) is not None:
                 return flat[twin]
-            if hasattr(blank := copy.copy(self._blank[index]), "offset"):
+            if "offset" in getattr(blank := copy.copy(self._blank[index]), "__dict__", ()):
                 blank.offset = length
             return blank
 
@@ -191,7 +209,7 @@ class Part:
         token = _forward.set(now := _Forward(batch, length, given, entering))
         try:
             logits = call(self._in_step(caches, trip))
-        except _Entered:
+        except _Done:
             logits = mx.zeros((batch, length, 1))
         finally:
             _forward.reset(token)

@@ -1,10 +1,12 @@
 """The arrays that layers are given and give, and how one travels as a row for each token."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+
+from paceline.engines.models.opaque import put_together, take_apart
 
 Place = tuple[int | str, ...]  # of a leaf, in nested tuples, lists and dictionaries
 
@@ -69,3 +71,25 @@ def form_of(one: mx.array | None, long: mx.array | None, wide: mx.array | None, 
     if one is None or not mx.issubdtype(one.dtype, mx.floating) or (along := axis(long, length)) is None:
         return None
     return Form(one.shape, one.dtype, along if (across := axis(wide, 2)) is None else across, along)
+
+
+class Argument(NamedTuple):
+    """In a layer's result: one of its own arguments, by position or by name."""
+
+    key: int | str
+
+
+def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
+    return dict(enumerate(args)) | {**kwargs}
+
+
+def contents(holder: Any) -> tuple[Any, list[mx.array]]:
+    """Of a list or an object that layers add to, such as the earlier rows that later layers attend over."""
+    arrays: list[mx.array] = []
+    return take_apart(holder, arrays), arrays
+
+
+def refill(holder: Any, outline: Any, arrays: Sequence[mx.array]) -> None:
+    whole = put_together(outline, iter(arrays), holder)  # an object is changed in place
+    if isinstance(holder, list):
+        holder[:] = whole

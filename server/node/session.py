@@ -99,7 +99,7 @@ class Session:
                 status = await process.end(0.0 if stopped else _GRACE_S)
                 if self._failed:
                     how = f"was stopped for {self.join.silence_s:g} s" if stopped else how_it_ended(status)
-                    log.error("The worker %s. Its last output:\n%s", how, process.stderr[-4000:] or "none")
+                    log.error("The worker %s%s", how, f": {said}" if (said := process.stderr[-2000:]) else "")
                     self._connection.send(Gone(how))
                 log.info("%s has left", self._connection.peer)
             self._ended.set()
@@ -121,7 +121,7 @@ class Session:
             "Loading layers %d to %d of %s for %s, with %s", first + 1, end, path, connection.peer, memory
         )
         await process.connect()
-        process.send(Follow(self._spec(path), orders.encode(join), connection.own_host))
+        process.send(Follow(self._spec(path), orders.encode(join), connection.own_host, connection.peer))
         loaded = False
         with suppress(msgspec.DecodeError):
             while (events := await process.receive()) is not None:

@@ -30,6 +30,7 @@ class Hub:
         self.sent = []  # the paths of the files that were downloaded
         self.withheld = None  # a file's path, whose download fails
         self.down = False
+        self.ranges, self.part_bytes = True, 0  # whether it sends parts of files, and how much of them
 
     def publish(self, files, branch="main"):
         commit = self.branches[branch] = hashlib.sha1(repr(len(self.commits)).encode()).hexdigest()
@@ -67,6 +68,11 @@ def mock_hub():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, headers, body = hub.answer(self.command, urlsplit(self.path).path)
+            if status == 200 and (part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+                if hub.ranges:
+                    status, body = 206, body[int(part[1]) : int(part[2]) + 1]
+                    headers["Content-Range"] = f"bytes {part[1]}-{part[2]}/*"
+                hub.part_bytes += len(body)
             self.send_response(status)
             for header in (headers | {"Content-Length": str(len(body))}).items():
                 self.send_header(*header)

@@ -1,23 +1,39 @@
 """A split model inside one process: the real ranks and orders, with queues for the network."""
 
+import shutil
 from collections import deque
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import mlx.core as mx
 from msgspec.structs import replace
 
+from paceline.config.partial_copy import tensor_spans
 from paceline.engines.messages import EngineSpec, Follow, NodeSpec, Relayed, SplitSpec
 from paceline.engines.split import follower, leader, orders
+from paceline.engines.split.ownership import Ownership
 from paceline.engines.split.ring import Ring
 from paceline.engines.split.team import Member, Team
 from tests.engines.harness import Rig
 
 
+def with_holes(model, layers):
+    """A copy in which all that a machine with those layers would not download is NaN."""
+    copy = Path(shutil.copytree(model, model.with_name(f"{model.name}-{layers.start}"), dirs_exist_ok=True))
+    kept = Ownership(copy).names(layers)
+    for name, (file, start, end) in tensor_spans(copy).items():
+        if name not in kept:
+            with file.open("r+b") as stream:
+                stream.seek(start)
+                stream.write(b"\xff" * (end - start))
+    return copy
+
+
 class Network:
-    def __init__(self, spec):
-        self.spec, self.followers, self.inboxes = spec, [], []
+    def __init__(self, spec, holes):
+        self.spec, self.holes, self.followers, self.inboxes = spec, holes, [], []
         self.rows = {}  # by the rank that they go to
 
     def pump(self):
@@ -59,7 +75,9 @@ class LocalTeam(Team):
         self.members.append(member := Member(link, report))
         spec = self.network.spec
         spec = replace(spec, disk_cache_dir=spec.disk_cache_dir and f"{spec.disk_cache_dir}-{report.address}")
-        command = Follow(spec, orders.encode(join), "")
+        if self.network.holes:
+            spec = replace(spec, path=str(with_holes(Path(spec.path), range(*join.layers))))
+        command = Follow(spec, orders.encode(join), "", "")
 
         def hear(event):
             if isinstance(event, Relayed):
@@ -94,12 +112,12 @@ def split_spec(*free):
 
 
 @contextmanager
-def in_one_process(model, **settings):
+def in_one_process(model, holes=False, **settings):
     keys = ("threads", "quantize", "kv_bits", "disk_cache_dir")
     own = {key: settings[key] for key in keys if key in settings} | {
         "disabled": frozenset(settings.get("off", ()))
     }
-    network = Network(EngineSpec(model_id=model.name, path=str(model), max_context=0, **own))
+    network = Network(EngineSpec(model_id=model.name, path=str(model), max_context=0, **own), holes)
     with (
         patch.object(leader, "Team", lambda *arguments: LocalTeam(network, *arguments)),
         patch.object(leader, "Ring", lambda _: LocalRing(network)),
@@ -108,8 +126,8 @@ def in_one_process(model, **settings):
         yield network
 
 
-def split_rig(model, *drafters, free=(1, 1), **settings):
-    with in_one_process(model, **settings) as network:
+def split_rig(model, *drafters, free=(1, 1), holes=False, **settings):
+    with in_one_process(model, holes, **settings) as network:
         rig = Rig(model, *drafters, split=split_spec(*free), **settings)
     rig.network = network
     return rig

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from paceline.engines.backends.stock import StockBackend
 from paceline.engines.messages import Sampling
-from paceline.engines.models.base import Feed
+from paceline.engines.models.base import Feed, LoadError
 from paceline.engines.models.loading import load_target
 from tests.engines.harness import Rig, coach, prompt, request
 from tests.support import architectures
 from tests.support.checkpoints import write_dflash
+from tests.support.split import split_rig
 
 TOKENS = prompt(40)
 
@@ -103,10 +104,20 @@ def try_features(folder, scratch, size=150):
     return works, all(exact)
 
 
+def split_error(folder, whole):
+    """Of three machines against one, on stock MLX. Each machine's copy has only what it would download."""
+    rig = split_rig(folder, free=(1, 1, 1), off=("cpu-kernels", "lookup"), holes=True)
+    return float(errors(served_logits(rig.engine.target), whole).max())
+
+
 def sweep(name, scratch):
     """The worst error of the served logits on stock MLX, the features that it lacks, and its fallbacks."""
     folder, fallbacks = architectures.write(name, scratch / name), []
     target = load_target(folder, StockBackend(), warn=fallbacks.append)
-    error = errors(served_logits(target), architectures.reference_logits(folder, TOKENS)).max()
+    error = errors(whole := served_logits(target), architectures.reference_logits(folder, TOKENS)).max()
     works, _ = try_features(folder, scratch)
+    try:
+        assert split_error(folder, whole) < 2e-3, "it answers otherwise when split"
+    except LoadError:
+        works["splitting"] = False
     return float(error), [feature for feature, fine in works.items() if not fine], fallbacks

@@ -52,14 +52,15 @@ let crashesAsOf = null;
 
 export async function update() {
   const missed = Math.min(KEPT_S, Math.ceil((Date.now() - fetchedAt) / 1000) + 2);
-  const [fresh, { models }] = await Promise.all([get(`stats?history=${missed}`), get("models")]);
+  const [fresh, { models, nodes }] = await Promise.all([get(`stats?history=${missed}`), get("models")]);
   const from = fresh.history[0]?.uptime_s ?? fresh.uptime_s; // after a restart of the server, this drops them all
   points = [...points.filter((point) => point.uptime_s < from), ...fresh.history].slice(-KEPT_S);
   [stats, fetchedAt] = [fresh, Date.now()];
   drawCharts();
 
   const empty = el("p.card.muted", {}, "No models. Start the server with --model or --model-dir.");
-  render($("#models"), models.length ? models.map(modelCard) : [empty]);
+  const cards = models.length ? models.map(modelCard) : [empty];
+  render($("#models"), nodes.length ? [...cards, nodesCard(nodes)] : cards);
 
   const latest = models.map((model) => model.last_crash).join();
   if (latest !== crashesAsOf) {
@@ -124,10 +125,34 @@ function modelCard(model) {
     }),
     model.report?.governor ? el("p.governor", {}, el("span.muted", {}, "Governor: "), model.report.governor) : null,
     drafters.length > 0 && table(["Drafter", "Tokens per round", "Accepted", "Rounds"], drafters),
+    model.machines.length > 0 && machines(model.machines),
     model.learning && learning(model.learning),
     model.error ? el("p.note.bad", {}, model.error) : null,
     [...model.fallbacks, ...model.notices].map((reason) => el("p.note.warn", {}, reason)),
   );
+}
+
+const size = (value) => (value == null ? "–" : bytes(value));
+const delay = (ms) => (ms == null ? "–" : `${ms.toFixed(2)} ms`);
+
+function machines(all) {
+  const rows = all.map((one) => [
+    one.address,
+    `${one.layers[0]} to ${one.layers[1]}`,
+    size(one.weights),
+    `${size(one.resident)} of ${size(one.reserved)}`,
+    delay(one.round_trip_ms),
+  ]);
+  return table(["Machine", "Layers", "Weights", "Memory", "Round trip"], rows);
+}
+
+function nodesCard(nodes) {
+  const rows = nodes.map((node) =>
+    node.error
+      ? [node.address, node.error, "–"]
+      : [node.address, `${bytes(node.free)} of ${bytes(node.memory)}`, delay(node.round_trip_ms)],
+  );
+  return el("article.card", { "data-key": "/nodes" }, table(["Node", "Free memory", "Round trip"], rows));
 }
 
 function crashCard(crash) {
