@@ -34,6 +34,7 @@ class Chunks:
         )
         self._most_scored = scored_tokens(width or _USUAL_WIDTH, engine.target.vocab_size)
         self._began = 0.0
+        self._last_size = 0
         self._timed_at = 0  # the context at which the engine's `token_s` was measured
         self._round_s = 0.0  # of the answers alone
         self._shared = _ROUND_EVERY  # passes since that was measured
@@ -64,6 +65,9 @@ class Chunks:
         seconds = _BRIEF_S if answers else _EXPERTS_S if self._least > _SMALLEST else _ALONE_S
         size = int(seconds / self._token_s(done)) >> self._engine.spec.caution
         size = max(size // _SMALLEST * _SMALLEST, _SMALLEST, self._least)
+        if ahead and self._last_size / 2 < size < 2 * self._last_size:
+            size = self._last_size  # a machine would wait for a neighbour whose chunk is longer
+        self._last_size = size
         whole = size + _SMALLEST  # so many go in one pass, to leave no small remainder
         if self._engine.spec.deterministic:
             size, whole = _DETERMINISTIC, _DETERMINISTIC + _SMALLEST

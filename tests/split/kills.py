@@ -49,7 +49,7 @@ def strike(server, rng):
 
 
 def run(model, flags, memory, count, seed=0):
-    """`memory` is that of each of three machines. Returns the strikes by kind, the answers, and the pauses."""
+    """`memory` is that of each of three machines. Gives the strikes by kind, the answers and the pauses."""
     with serve("--model", model, *flags, "--draft-tokens", 0, env={"PACELINE_THREADS": 1}) as whole:
         expected = [answer(whole, number) for number in range(QUESTIONS)]
     rng, kinds, pauses, outcomes, ending = random.Random(seed), Counter(), [], [], threading.Event()
@@ -58,7 +58,7 @@ def run(model, flags, memory, count, seed=0):
     def client(number):
         while not ending.is_set():
             try:
-                text = answer(server, number % QUESTIONS, lambda: progress.update([number % 4]))
+                text = answer(server, number % QUESTIONS, lambda: progress.update("x"))
                 outcomes.append(text == expected[number % QUESTIONS] or f"answer {number} changed")
             except Exception as error:
                 outcomes.append(repr(error))

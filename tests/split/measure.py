@@ -1,7 +1,7 @@
-"""One worker on one core against two ranks on one core each: memory, decoding, a long prompt, and a slow link.
+"""One worker against two ranks, with one core each: memory, decoding, a long prompt, and a slow link.
 
-It runs in a network namespace of its own, where all that is sent to one address comes back after a delay. So
-the ring and the orders both meet a real delay, and the product is as users run it. Linux only.
+For delays it runs in a network namespace of its own, where all that is sent to one address comes
+back late. So the ring and the orders both meet a real delay. Linux only.
 """
 
 import argparse

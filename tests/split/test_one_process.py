@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.engines.backends.stock import StockBackend
-from paceline.engines.messages import Sampling
+from paceline.engines.messages import Sampling, Sparse
 from paceline.engines.models.base import LoadError
 from paceline.engines.models.loading import load_target
 from paceline.engines.split.ownership import Ownership
@@ -87,6 +87,15 @@ def test_drafted_and_batched_answers_are_one_workers(steady, sliding, kind, free
     assert 0 < cold[0].accepted("dflash") < cold[0].drafted("dflash") and warm[0].cached == 699
 
 
+def test_quantised_weights_and_keys_and_a_sparse_prompt(steady):
+    settings = {"quantize": 8, "kv_bits": 8, "draft_tokens": 0}
+    sparse = Sparse(keep=0.5, threshold=0, kept=((0, 20), (50, 80)))
+    asked = [request(prompt(80), 6, top_logprobs=1, sparse=one) for one in (None, sparse)]
+    assert_same(
+        together(split_rig(steady.llama, **settings), asked), [*map(Rig(steady.llama, **settings).run, asked)]
+    )
+
+
 def test_a_drafter_sees_the_hidden_states_of_every_machine(steady):
     def drafts(make, drafter, **more):
         rig = make(steady.hybrid, drafter, draft_tokens=3, **more)
@@ -133,7 +142,8 @@ def test_every_machine_has_a_chunk_of_a_long_prompt_and_a_cancel_keeps_them(stea
     rig.scheduler.cancel(one.id)
     assert all(member.passed == team.launched for member in team.members)
     again = request([*prompt(500), *prompt(50, 1)], 4, top_logprobs=1)
-    assert (answer := rig.run(again)).cached == 500
+    answer = rig.run(again)
+    assert answer.cached == 500
     assert_same([answer], [Rig(steady.hybrid).run(again)])
 
 
