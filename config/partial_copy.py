@@ -7,7 +7,7 @@ any checkpoint does. A ledger beside them says which bytes are there; a hole mus
 import fcntl
 import json
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,21 +62,21 @@ def write_ledger(folder: Path, ledger: Ledger) -> None:
     draft.replace(folder / LEDGER)
 
 
-def tensor_spans(path: Path) -> dict[str, Span]:
-    """Where each stored tensor is, in any checkpoint."""
+def _stored(path: Path) -> Iterator[tuple[str, Span]]:
     if path.is_file():
-        infos = read_header(path).tensors.values()
-        return {one.name: Span(one.file, one.offset, one.offset + one.size) for one in infos}
-    spans: dict[str, Span] = {}
+        for one in read_header(path).tensors.values():
+            yield one.name, Span(one.file, one.offset, one.offset + one.size)
     for file in visible(path, "*.safetensors"):
         with file.open("rb") as stream:
             header = json.loads(stream.read(size := int.from_bytes(stream.read(8), "little")))
         header.pop("__metadata__", None)
-        if not file.name.startswith("consolidated"):
-            spans |= {
-                n: Span(file, *(8 + size + at for at in one["data_offsets"])) for n, one in header.items()
-            }
-    return spans
+        for name, entry in () if file.name.startswith("consolidated") else header.items():
+            yield name, Span(file, *(8 + size + at for at in entry["data_offsets"]))
+
+
+def tensor_spans(path: Path) -> dict[str, Span]:
+    """Where each stored tensor is, in any checkpoint. A drafter's file beside the model may repeat a name."""
+    return dict(sorted(_stored(path), key=lambda item: item[1].file.name.startswith("model")))
 
 
 def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -155,5 +155,5 @@ def fill_spans(folder: Path, spans: Collection[Span], progress: Say) -> None:
 def fill(path: Path, names: Collection[str] | None, progress: Say) -> None:
     """Downloads those tensors, or all, if this is a partial copy that lacks any. Raises CheckpointError."""
     if ledger_of(path) is not None:
-        spans = [span for name, span in tensor_spans(path).items() if names is None or name in names]
+        spans = [span for name, span in _stored(path) if names is None or name in names]
         fill_spans(_folder(path), spans, progress)

@@ -335,6 +335,7 @@ class Lost(Struct, tag=True):
     address: str
     how: str  # follows the address in a sentence
     crashed: bool = False  # the node is there, but its worker is not
+    output: str = ""  # that worker's last
 
 
 class LessonResult(Struct, frozen=True, kw_only=True):

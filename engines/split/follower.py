@@ -18,10 +18,11 @@ from paceline.engines.models.identity import checkpoint_identity
 from paceline.engines.models.loading import load_target
 from paceline.engines.models.state import ModelState, Piece
 from paceline.engines.split import orders
+from paceline.engines.split.link import versions
 from paceline.engines.split.orders import Found, Join, Loaded, Passed, Reply
 from paceline.engines.split.ownership import Ownership
 from paceline.engines.split.part import Part
-from paceline.engines.split.ring import Cargo, Ring, manifest
+from paceline.engines.split.ring import Cargo, Ring, manifest, pack
 from paceline.engines.warmup.tuning import tune
 
 
@@ -75,6 +76,7 @@ class Follower:
         self._reply(
             Loaded(
                 port=self._ring.port,
+                version=versions(),
                 backend=backend.name,
                 dtype=str(self._part.dtype).removeprefix("mlx.core."),
                 forms=self._part.describe(range(*join.layers)),
@@ -143,8 +145,9 @@ class Follower:
         cargo |= {("value", index): rows for index, rows in trip.made.items()}
         cargo |= {("tap", tap): output.taps[tap] for tap in taps}
         self._ring.wait()
-        self._ring.send(manifest(run, self._part, leaving=True), cargo)
-        self._reply(Passed())
+        packed = pack(manifest(run, self._part, leaving=True), cargo)
+        self._reply(Passed())  # first, or a stalled neighbour would make this rank seem late
+        self._ring.send(packed)
         mx.eval([feed.state.arrays() for feed in feeds if not feed.wanted])
 
     def _change(self, state: ModelState, order: orders.Order) -> None:

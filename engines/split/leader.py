@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +20,7 @@ from paceline.engines.models.anatomy import PROBE_TOKENS
 from paceline.engines.models.base import Feed, LoadError
 from paceline.engines.models.source import LIBRARY_ERRORS
 from paceline.engines.models.target import Target
+from paceline.engines.split.link import differing, versions
 from paceline.engines.split.orders import Join, Loaded, Open
 from paceline.engines.split.ownership import Ownership
 from paceline.engines.split.part import Part
@@ -102,6 +104,8 @@ class Leader:
         part = cast(Part, target.part)
         dtype = str(part.dtype).removeprefix("mlx.core.")
         for member, other in zip(self.team.members, others, strict=True):
+            if other.version != versions():
+                raise LoadError(f"the node {member.address} {differing(other.version)}")
             if other.dtype != dtype:
                 raise LoadError(
                     f"the node {member.address} computes in {other.dtype} (on {other.backend}), and this"
@@ -116,6 +120,11 @@ class Leader:
 
     def _open(self, target: Target, others: list[Loaded], window: int) -> Ring:
         links = [member.link for member in self.team.members]
+        for link, after in pairwise(links):
+            if after.host.startswith("127.") and not link.host.startswith("127."):
+                raise LoadError(
+                    f"{link.address} sends to {after.address}, so name that by an address that it can reach"
+                )
         ring = Ring(links[-1].own_host)  # the last node is the one that connects to it
         addresses = [
             (links[-1].own_host, ring.port),

@@ -47,11 +47,15 @@ def digest(key: bytes, side: str, first: bytes, second: bytes) -> bytes:
 @cache
 def versions() -> str:
     """With a digest of the engine's code, since two checkouts may have one version number."""
-    code, root = hashlib.blake2b(digest_size=4), Path(__file__).parents[1]
-    for file in sorted(root.rglob("[!.]*.py")):
+    code, root = hashlib.blake2b(digest_size=4), Path(__file__).parents[2]
+    for file in (one for part in ("config", "engines") for one in sorted((root / part).rglob("[!.]*.py"))):
         code.update(file.read_bytes())
     libraries = ", ".join(f"{name} {version(name)}" for name in ("mlx", "mlx-lm", "mlx-vlm"))
     return f"paceline {paceline.__version__} (code {code.hexdigest()}), {libraries}"
+
+
+def differing(version: str) -> str:
+    return f"runs {version}, and this machine {versions()}. Install the same on both, and restart both"
 
 
 def framed(message: ToNode | FromNode) -> bytes:
@@ -96,7 +100,7 @@ class Link:
         ):
             raise Unfit(f"does not prove that it has {NODE_KEY}")
         if offer.version != versions():
-            raise Unfit(f"runs {offer.version}, and this machine {versions()}. Install the same on both")
+            raise Unfit(differing(offer.version))
         self._most = MOST_BYTES
         return offer
 

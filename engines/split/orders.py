@@ -71,6 +71,7 @@ class Said(Struct, tag=True):
 
 class Gone(Struct, tag=True):
     how: str  # completes "its worker ..."
+    output: str  # its last
 
 
 ToNode = Proof | Join | Ping | Relayed
@@ -170,6 +171,7 @@ Order = Open | Run | Cut | Copy | Extend | Restore | Forget | UseDisk | Write | 
 
 class Loaded(Struct, tag=True, kw_only=True):
     port: int  # of its place in the ring
+    version: str  # the node's own is that of the code with which it was started
     backend: str
     dtype: str
     forms: str  # of all that it takes and gives
@@ -183,7 +185,7 @@ class Loaded(Struct, tag=True, kw_only=True):
 
 
 class Passed(Struct, tag=True):
-    """It has sent on the rows of a `Run`."""
+    """It has computed the rows of a `Run`."""
 
 
 class Found(Struct, tag=True):

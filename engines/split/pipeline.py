@@ -14,7 +14,7 @@ from paceline.engines.models.target import Target
 from paceline.engines.split.mirror import MirroredState
 from paceline.engines.split.orders import FeedOrder, Loaded, Run
 from paceline.engines.split.part import Part
-from paceline.engines.split.ring import Cargo, Ring, RingError, manifest
+from paceline.engines.split.ring import Cargo, Ring, RingError, manifest, pack
 from paceline.engines.split.team import Team
 
 
@@ -66,7 +66,7 @@ class Pipeline:
             for number, feed in enumerate(feeds):
                 cargo |= {("addition", number, layer): rows for layer, rows in feed.additions.items()}
                 cargo |= {} if feed.embeddings is None else {("embeddings", number): feed.embeddings}
-            self._ring.send(manifest(run, self._part, leaving=True), cargo)
+            self._ring.send(pack(manifest(run, self._part, leaving=True), cargo))
 
     def forward(self, feeds: Sequence[Feed], taps: frozenset[int]) -> Output:
         if not self._away and not self._lined_up:

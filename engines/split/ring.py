@@ -51,6 +51,13 @@ def _by_dtype(items: Sequence[Item]) -> list[list[Item]]:
     ]
 
 
+def pack(items: Sequence[Item], cargo: Mapping[Key, mx.array]) -> list[mx.array]:
+    """One message for each type. This is where a rank's layers are run."""
+    flats = [join([cargo[x.key].astype(x.dtype).reshape(-1) for x in some]) for some in _by_dtype(items)]
+    mx.eval(flats)
+    return flats
+
+
 @contextmanager
 def _heeding() -> Iterator[None]:
     try:
@@ -84,6 +91,8 @@ class Ring:
                 f"MLX has no {backend} here" + ", and MLX_IBV_DEVICES asks for it" * bool(devices)
             )
         places = [f"{self._host if at == rank else host}:{port}" for at, (host, port) in enumerate(addresses)]
+        if devices is not None and not rank:  # each node dials it over a cable of its own
+            places[0] = f"0.0.0.0:{self.port}"
         self._next, self._previous = (rank + 1) % len(places), (rank - 1) % len(places)
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file, _heeding():
             json.dump([[place] for place in places] if devices is None else devices, file)
@@ -103,9 +112,7 @@ class Ring:
     def take(self, size: int, dtype: mx.Dtype) -> mx.array:
         return mx.distributed.recv((size,), dtype, self._previous, group=self._group, stream=mx.cpu)
 
-    def send(self, items: Sequence[Item], cargo: Mapping[Key, mx.array]) -> None:
-        flats = [join([cargo[x.key].astype(x.dtype).reshape(-1) for x in some]) for some in _by_dtype(items)]
-        mx.eval(flats)
+    def send(self, flats: Sequence[mx.array]) -> None:
         with _heeding():
             for flat in flats:
                 self.put(flat)

@@ -63,7 +63,12 @@ def share_out(spec: EngineSpec, ownership: Ownership) -> tuple[EngineSpec, list[
     least = split.least_request_bytes + split.least_prefix_cache_bytes
     wanted = spec.request_bytes + spec.prefix_cache_bytes
     ends = round(split.fixed_bytes - sum(weights) + split.drafters_share * least)
-    rooms = [*(Room(node.free_bytes, split.node_bytes) for node in split.nodes), Room(split.free_bytes, ends)]
+    before_last = range(len(weights) - 1)  # a node may need something outside its layers, such as a table
+    base = round(split.node_bytes + split.weight_bytes * ownership.fraction(before_last) - sum(weights[:-1]))
+    rooms = [
+        *(Room(node.free_bytes, max(base, split.node_bytes)) for node in split.nodes),
+        Room(split.free_bytes, ends),
+    ]
     sizes = ([a + total * b for a, b in zip(weights, states, strict=True)] for total in (least, wanted))
     if (layers := choose_layers(rooms, ownership.flow.cuts, *sizes)) is None:
         free = ", ".join(f"{n} {format_bytes(room.free)}" for n, room in zip(names, rooms, strict=True))
@@ -71,7 +76,9 @@ def share_out(spec: EngineSpec, ownership: Ownership) -> tuple[EngineSpec, list[
             f"its layers cannot be shared out so that each machine holds its part (free memory: {free})."
             " Lower max_context, or add a node"
         )
-    fixed = [split.node_bytes + split.weight_bytes * ownership.fraction(one) for one in layers[:-1]]
+    fixed = [
+        room.taken + sum(weights[one.start : one.stop]) for room, one in zip(rooms[:-1], layers, strict=False)
+    ]
     fixed.append(split.fixed_bytes - sum(weights[: layers[-1].start]))
     held = [sum(states[one.start : one.stop]) for one in layers]
     held[-1] += split.drafters_share

@@ -72,8 +72,8 @@ class Team:
                         member.trips += [] if sent is None else [time.perf_counter() - sent]
                     case Refused(reason):
                         member.replies.put(LoadFailed(reason))
-                    case Gone(how):
-                        self._send(Lost(member.address, f"whose worker {how}", crashed=True))
+                    case Gone(how, output):
+                        self._send(Lost(member.address, f"whose worker {how}", True, output))
                     case Said(events):
                         for event in events:
                             self._hear(member, event)

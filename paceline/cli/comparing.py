@@ -13,6 +13,7 @@ from paceline.cli.quantize_text import Text
 from paceline.cli.train_report import Display
 from paceline.config import locations
 from paceline.config.checkpoint import CheckpointError, read_checkpoint
+from paceline.config.partial_copy import ledger_of
 from paceline.config.settings import Defaults, Settings
 from paceline.engines.offline.quantizing.job import Quality, QuantizingError
 from paceline.server.pool import Served, hub
@@ -31,6 +32,10 @@ def open_model(settings: Settings, model: str) -> Served:
     if checkpoint.drafter or checkpoint.embeds:
         kind = checkpoint.drafter.one if checkpoint.drafter else "an embedding model or a reranker"
         raise QuantizingError(f"{model} is {kind}, and this command takes a model that writes text")
+    if ledger := ledger_of(checkpoint.path):
+        raise QuantizingError(
+            f"{model} has only some of its layers. `paceline pull {ledger.hub_id}` gets them all"
+        )
     template = (section and section.chat_template) or settings.chat_template
     name = locations.model_id(name)
     return Served(name, name, checkpoint.path, 0, checkpoint.context, Defaults(), chat_template=template)

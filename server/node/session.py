@@ -99,8 +99,9 @@ class Session:
                 status = await process.end(0.0 if stopped else _GRACE_S)
                 if self._failed:
                     how = f"was stopped for {self.join.silence_s:g} s" if stopped else how_it_ended(status)
-                    log.error("The worker %s%s", how, f": {said}" if (said := process.stderr[-2000:]) else "")
-                    self._connection.send(Gone(how))
+                    said = process.stderr[-8000:]
+                    log.error("The worker %s%s", how, f": {said}" if said else "")
+                    self._connection.send(Gone(how, said))
                 log.info("%s has left", self._connection.peer)
             self._ended.set()
 

@@ -42,6 +42,7 @@ def with_drafter(
     def add(wanted: ModelOptions, purpose: str = "") -> bool:
         nonlocal entry
         room = budget - entry.plan.footprint.fixed - entry.plan.footprint.state.request(context)
+        room += entry.plan.spread.elsewhere if entry.plan.spread else 0
         for location, why, drafter in finder.candidates(plain.id, model, wanted):
             try:
                 if drafter is None:
@@ -55,7 +56,7 @@ def with_drafter(
                 if drafter.as_drafter and drafter.as_drafter.name in entry.drafter_kinds:
                     continue
                 both = paired(added | {location: drafter.path})
-                if both.plan.least > budget or both.plan.context < context:
+                if not both.plan.fits_like(plain.plan, budget) or both.plan.context < context:
                     raise ConfigError("it does not fit in memory_bytes")
             except (ConfigError, CheckpointError) as error:
                 notes.append(f"{asker} passed over {location}: {error}")

@@ -39,6 +39,6 @@ def with_learning(
         need = max(lesson_bytes(one, model) for one in (shape, new))
         state = replace(size.state, token=size.state.token + 2 * model.hidden_size * (shape.taps + 1))
         both = planned(replace(size, state=state, learning=need))
-        if both.least <= budget and both.context >= min(plain.context, KEPT_CONTEXT):
+        if both.fits_like(plain, budget) and both.context >= min(plain.context, KEPT_CONTEXT):
             return both
     return plain

@@ -75,6 +75,15 @@ class Pool:
                 f"The models to load at start need {format_bytes(least)} together ({each}),"
                 f" and the memory budget is {format_bytes(self.budget)}"
             )
+        split = [entry for entry in self._preloads if entry.plan.spread]
+        room = self.budget + max(
+            (entry.plan.spread.elsewhere for entry in split if entry.plan.spread), default=0
+        )
+        if len(split) > 1 and (whole := sum(entry.plan.whole_least for entry in self._preloads)) > room:
+            raise ConfigError(
+                f"The models to load at start need {format_bytes(whole)} together, and this machine and its"
+                f" nodes have {format_bytes(room)}"
+            )
         if self._preloads:
             self.spare.fill()  # its imports run beside the front end's own
 
@@ -203,7 +212,7 @@ class Pool:
             await asyncio.sleep(min(_NODES_S, self._settings.recovery.node_silence_s))
             present = {one.address for one in await asyncio.to_thread(self.nodes.survey) if not one.trouble}
             for slot in self._slots.values():
-                back = [one.address for one in slot.supervisor.absent if one.address in present]
+                back = slot.supervisor.crew.is_back(present)
                 if back and slot.supervisor.state == "ready" and not slot.leases:
                     log.info("%s takes back %s", slot.id, ", ".join(back))
                     slot.supervisor.restart()

@@ -1,7 +1,5 @@
 """Whether a model is split over machines, and over which. The worker then decides where to cut."""
 
-import asyncio
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,11 +9,10 @@ from paceline.config.footprint import state_size
 from paceline.config.gguf.file_names import stem
 from paceline.config.layers import layer_fractions
 from paceline.config.settings import ModelOptions, Recovery
-from paceline.config.values import format_bytes
 from paceline.engines.messages import NodeSpec, SplitSpec
 from paceline.server.pool.hub_parts import pinned_id
 from paceline.server.pool.memory import Plan, Spread
-from paceline.server.pool.nodes import RETRY_S, Nodes, Sighting, describe
+from paceline.server.pool.nodes import Nodes, Sighting
 
 if TYPE_CHECKING:
     from paceline.server.pool.entry import Entry
@@ -52,28 +49,10 @@ def spread(
     return replace(whole, spread=Spread(budget, elsewhere, min(least, whole.least), layer))
 
 
-class Missing(Exception):
-    """The machines that answer cannot hold the model."""
-
-
 def is_enough(memory: Plan, seen: list[Sighting]) -> bool:
     assert memory.spread is not None
     room = sum(max(0, one.free_bytes - memory.footprint.process - memory.spread.layer) for one in seen)
     return memory.whole_least <= memory.spread.here + room
-
-
-async def gather(
-    name: str, memory: Plan, nodes: Nodes, wait_s: float, goes_on: Callable[[list[Sighting]], bool]
-) -> list[Sighting]:
-    """Waits until enough machines answer. `goes_on` hears who is absent, and may stop. Raises Missing."""
-    deadline = time.monotonic() + wait_s
-    while not is_enough(memory, seen := await asyncio.to_thread(nodes.survey, name)):
-        if time.monotonic() >= deadline or not goes_on(nodes.absent):
-            free = ", ".join(f"{one.address} has {format_bytes(one.free_bytes)} free" for one in seen)
-            why = describe(nodes.absent) or f"its nodes' memory is in use: {free}"
-            raise Missing(f"{name} does not fit without its nodes, and after {wait_s:g} s {why}")
-        await asyncio.sleep(RETRY_S)
-    return seen
 
 
 def split_spec(

@@ -160,8 +160,10 @@ def model_status(pool: Pool, slot: Slot) -> ModelStatus:
     entry, worker = model.entry, model.worker
     ready, plan = model.ready if model.memory else None, model.memory or entry.plan
     quarantined = [f"{kind} is quarantined: {reason}" for kind, reason in model.blame.quarantine.items()]
-    absent = [f"the node {one.address} is not used: it {one.trouble}" for one in model.absent if worker]
-    waiting = f"waiting for {', '.join(one.address for one in model.absent)}" if model.absent else None
+    absent = [f"the node {one.address} is not used: it {one.trouble}" for one in model.crew.absent if worker]
+    waiting = (
+        f"waiting for {', '.join(one.address for one in model.crew.absent)}" if model.crew.absent else None
+    )
     gauges = model.report and msgspec.to_builtins(model.report)
     return ModelStatus(
         id=entry.id,

@@ -29,13 +29,13 @@ from paceline.engines.messages import (
 from paceline.server.errors import ApiError
 from paceline.server.pool.bar import LoadingBar
 from paceline.server.pool.blame import Blame
+from paceline.server.pool.crew import Crew, Missing
 from paceline.server.pool.entry import Entry
 from paceline.server.pool.memory import Plan
-from paceline.server.pool.nodes import Nodes, Sighting, describe
+from paceline.server.pool.nodes import Nodes, describe
 from paceline.server.pool.pending import NO_RETRY, PendingRequests
 from paceline.server.pool.process import Spare
 from paceline.server.pool.reports import CrashReports
-from paceline.server.pool.splitting import Missing, gather, split_spec
 from paceline.server.pool.watchdog import Watchdog
 from paceline.server.pool.worker import Worker
 
@@ -67,7 +67,7 @@ class Supervisor:
         self.notices: deque[str] = deque(maxlen=_KEPT_NOTICES)
         self.error: str | None = None  # why it failed to load, or is backing off
         self.last_crash: str | None = None
-        self.absent: list[Sighting] = []  # the nodes that it runs without, or waits for
+        self.crew = Crew(nodes, settings.recovery)
         self.loads = self.restarts = 0
         self._settings, self._spare, self._reports, self._changed = settings, spare, reports, changed
         self._nodes, self._retry_at = nodes, 0.0
@@ -148,7 +148,7 @@ class Supervisor:
             failure = f"{self.entry.id} cannot be run: {error!r}"
         self.requests.detach()
         self.memory = self.worker = self.report = self.learning = None
-        self.absent = []
+        self.crew = Crew(self._nodes, self._settings.recovery)
         self.state, self.error = "unloaded", failure
         if failure is None:
             log.info("%s is unloaded", self.entry.id)
@@ -158,22 +158,10 @@ class Supervisor:
 
     async def _spec(self, memory: Plan) -> EngineSpec:
         """Raises Missing."""
-
-        def goes_on(absent: list[Sighting]) -> bool:
-            if [one.address for one in absent] != [one.address for one in self.absent]:
-                log.warning("%s is waiting: %s", self.entry.id, describe(absent))
-            self.absent = absent
-            return self.state != "unloading"
-
-        split, self.absent = None, []
+        split = None
         if memory.spread:
-            name, nodes, recovery = self.entry.id, self._nodes, self._settings.recovery
-            seen = await gather(name, memory, nodes, recovery.node_wait_s, goes_on)
-            split = split_spec(self.entry, memory, seen, nodes.owner(name), recovery)
-            self.absent = [one for one in seen if one.trouble]
+            split = await self.crew.gather(self.entry, memory, lambda: self.state == "unloading")
             memory = memory if split else memory.unsplit()
-            if self.absent:
-                log.warning("%s goes on with the other machines: %s", self.entry.id, describe(self.absent))
         spec = self.entry.spec(self._settings, memory, frozenset(self.blame.quarantine), self.blame.caution)
         return msgspec.structs.replace(spec, split=split)
 
@@ -188,8 +176,15 @@ class Supervisor:
         await worker.run(self._spare.take)
         self._bar.close()
         self.worker = self.report = None
+        if worker.ready:
+            self.crew.worked()
+        elif worker.lost:
+            self.crew.lost_while_loading(worker.lost.address, worker.lost.how)
+        if worker.refusal is not None and spec.split and self.crew.tries_again(worker.refusal):
+            log.warning("%s", worker.refusal)
+            return None
         if worker.refusal is not None:
-            return f"{worker.refusal} ({describe(self.absent)})" if self.absent else worker.refusal
+            return f"{worker.refusal} ({describe(self.crew.absent)})" if self.crew.absent else worker.refusal
         if worker.crash is None:
             self.requests.detach()
             self.requests.announce_resume()

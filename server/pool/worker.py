@@ -80,8 +80,11 @@ class Worker:
             nodes = ", ".join(node.address for node in self.spec.split.nodes)
             self.lost = Lost(nodes, "to which the ring did not open: a firewall must let all ports through")
         if self.crash and self.lost:
+            self.trouble = device_trouble(self.lost.output)
             self.crash = f"lost the node {self.lost.address}, {self.lost.how}"
+            self.crash += f" when it {self.trouble.how}" if self.trouble else ""
         elif self._hung and (late := next((one for one in self.machines if one.behind), None)):
+            self.lost = Lost(late.address, "which made no progress", crashed=True)
             self.crash = f"{self.crash}, waiting for the node {late.address}"
         elif self.crash and not self._hung and self._status is not None:
             name, self.crash = signal_name(self._status), how_it_ended(self._status)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from paceline.config.errors import CheckpointError
 from paceline.config.files import stamp
-from paceline.config.partial_copy import lacking, tensor_spans
+from paceline.config.partial_copy import fill, lacking, tensor_spans
 from paceline.engines.backends.stock import StockBackend
 from paceline.engines.models.loading import load_target
 from paceline.engines.split.ownership import Ownership
@@ -80,3 +80,12 @@ def test_exactly_what_is_wanted_and_not_held_is_asked_for(wanted, held):
         return [at for start, end in ranges for at in range(start, end)]
 
     assert each(lacking(wanted, lacking(held, []))) == sorted({*each(wanted)} - {*each(held)})
+
+
+def test_a_name_that_two_files_hold_is_fetched_from_both(tiny, hub, home, tmp_path):
+    name, files = "model.embed_tokens.weight", files_of(tiny.llama)
+    mx.save_safetensors(str(tmp_path / "mtp"), {name: mx.ones((4, 4))})
+    hub.publish(files | {"mtp.safetensors": (tmp_path / "mtp.safetensors").read_bytes()})
+    fill(copy := hub_parts.outline("owner/model", home, tower=False), {name}, print)
+    assert stored(copy)[name] == stored(tiny.llama)[name]
+    assert mx.load(str(copy / "mtp.safetensors"))[name].sum() == 16
