@@ -117,7 +117,7 @@ class Plan:
         return max(self.whole_least - spread.elsewhere, spread.least_here) if spread else self.whole_least
 
     def fits_like(self, plain: "Plan", budget: int) -> bool:
-        """For a plan with something that nobody asked for, which must not make a model need other machines."""
+        """With something that nobody asked for, which must not make a model need other machines."""
         alone = plain.whole_least <= budget
         return (self.whole_least if alone else self.least) <= budget
 

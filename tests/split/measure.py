@@ -27,10 +27,8 @@ from tests.support.server import serve
 NEAR, FAR = "10.9.0.1", "10.9.0.2"
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 SOURCE = (Path(__file__).parents[2] / "server/pool/watchdog.py").read_text()[:900]
-WORKS = {
-    "prose": "Write a long story about a lighthouse keeper.",
-    "edit": f"```python\n{SOURCE}```\n\nCopy this file, and rename the class to Timer.",
-}
+PROSE = "Write a long story about a lighthouse keeper."
+EDIT = f"```python\n{SOURCE}```\n\nCopy this file, and rename the class to Timer."
 
 
 def _reflect(device, delay_ms):
@@ -101,7 +99,7 @@ def peak_bytes(pid):
 def on_loopback(model, options):
     with ExitStack() as stack:
         servers = [start(stack, model, "--draft-tokens", 0, through=one) for one in (None, "127.0.0.1")]
-        compare("decoding", servers, [WORKS["prose"]] * options.runs, "predicted_per_second", options.tokens)
+        compare("decoding", servers, [PROSE] * options.runs, "predicted_per_second", options.tokens)
         words = (Path(__file__).parents[2] / "LICENSE").read_text().split() * 3
         tokens = servers[0].http.post("/tokenize", json={"content": " ".join(words)}).json()["tokens"]
         text = " ".join(words[: len(words) * (options.prompt - 30) // len(tokens)])
@@ -121,9 +119,10 @@ def with_delays(model, options):
         with ExitStack() as stack:
             delay_ms.value = 0
             servers = [start(stack, model, *flags, through=one) for one in (None, FAR)]
+            for server in servers * 2:  # lookup then knows the answer, and so drafts alike in every run
+                ask(server, EDIT, options.tokens)
             for delay in options.delays:
-                delay_ms.value = delay
-                asks = [WORKS["edit"].replace("Timer", f"Timer{run}x{delay}") for run in range(options.runs)]
+                delay_ms.value, asks = delay, [EDIT] * options.runs
                 name = f"an edit, drafting {drafting}, {delay:g} ms each way"
                 pairs = compare(name, servers, asks, "predicted_per_second", options.tokens)
                 rounds = [(one["predicted_ms"] / (one["rounds"] - 1)) for _, one in pairs[-1]]
