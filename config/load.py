@@ -45,13 +45,26 @@ def load_settings(
     path = _find_file(config, environ, upper.home)
     if path is None:
         return upper
-    settings = _merge(upper, read_config(path))
+    settings = _over_file(upper, read_config(path), path)
     log.info("Settings from %s", path)
+    return settings
 
+
+def _over_file(upper: Settings, own: Settings, path: Path) -> Settings:
+    settings = _merge(upper, own)
     # A flag also beats a model's own section: otherwise the file would win over it.
     forced = {k: v for k, v in upper.part(ModelOptions).given().items() if k not in (*PAIRED, "disable")}
     models = {name: section.model_copy(update=forced) for name, section in settings.models.items()}
-    return settings.model_copy(update={"models": models} if models else {}).read_from(path)
+    return settings.model_copy(update={"models": models} if models else {}).read_from(path, upper)
+
+
+def reread(running: Settings, text: str, path: Path) -> Settings:
+    """With the models and profiles that the text has. The rest of a file counts only at the start."""
+    new = _over_file(running.from_outside, _parse(text, path), path)
+    live = ("model", "models", "profiles", *PAIRED)
+    values = {k: v for k, v in running.given().items() if k not in live}
+    values |= {k: v for k, v in new.given().items() if k in live}
+    return Settings().model_copy(update=values).read_from(path, running.from_outside)
 
 
 def read_config(path: Path) -> Settings:
@@ -59,10 +72,14 @@ def read_config(path: Path) -> Settings:
         from paceline.config.importers.preset import read_preset  # only now: it is slow to import
 
         return _validate(read_preset(path), _File(path), path.absolute().parent)
+    return _parse(read_text(path), path)
+
+
+def _parse(text: str, path: Path) -> Settings:
     try:
-        data = tomllib.loads(read_text(path))
+        data = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path}: {error}{_quote_line(path, error)}") from None
+        raise ConfigError(f"{path}: {error}{_quote_line(text, error)}") from None
     except RecursionError:
         raise ConfigError(f"{path}: values are nested too deeply") from None
     return _validate(_respell(data, path), _File(path), path.absolute().parent)
@@ -96,8 +113,8 @@ def _find_file(config: Path | None, environ: Mapping[str, str], home: Path) -> P
     return next((path for path in (Path.cwd() / FILE_NAME, home / FILE_NAME) if path.is_file()), None)
 
 
-def _quote_line(path: Path, error: tomllib.TOMLDecodeError) -> str:
-    lines = read_text(path).split("\n")
+def _quote_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    lines = text.split("\n")
     found = re.search(r"at line (\d+)", str(error))
     line = lines[int(found[1]) - 1 if found else -1].strip()
     if re.match(r"api.key", line):
@@ -190,7 +207,13 @@ def _merge(upper: Settings, lower: Settings) -> Settings:
     ):
         log.warning("draft_model goes with %s, so it is not used for %s", lower.model, upper.model)
         lower = lower.model_copy(update={"draft_model": (), "draft_kind": None, "mmproj": None})
-    if upper.model and lower.model not in (None, upper.model) and lower.mmproj and not upper.mmproj:
-        log.warning("mmproj goes with %s, so it is not used for %s", lower.model, upper.model)
-        lower = lower.model_copy(update={"mmproj": None})
+    for key, none in (("mmproj", None), ("adapter", ())):
+        if (
+            upper.model
+            and lower.model not in (None, upper.model)
+            and getattr(lower, key)
+            and not getattr(upper, key)
+        ):
+            log.warning("%s goes with %s, so it is not used for %s", key, lower.model, upper.model)
+            lower = lower.model_copy(update={key: none})
     return upper.over(lower).model_copy(update=groups)

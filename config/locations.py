@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from paceline.config import ollama_store
 from paceline.config.gguf.file_names import stem
@@ -38,9 +38,14 @@ def is_hub_id(location: str) -> bool:
     return bool(_HUB_ID.fullmatch(location)) and not os.path.exists(location) and not in_ollama(location)
 
 
-def is_pinned(location: str) -> bool:
-    """A Hub id with a commit. No path is looked at."""
-    return bool((found := _HUB_ID.fullmatch(location)) and re.fullmatch("[0-9a-f]{40}", found[4] or ""))
+def is_pinned(name: str) -> bool:
+    """A Hub id with a commit."""
+    return bool((hub_id := as_hub_id(name)) and re.fullmatch("[0-9a-f]{40}", hub_id.revision))
+
+
+def as_hub_id(name: str) -> HubId | None:
+    """By its form alone: no path is looked at."""
+    return parse_hub_id(name) if _HUB_ID.fullmatch(name) else None
 
 
 def parse_hub_id(location: str) -> HubId:
@@ -48,6 +53,14 @@ def parse_hub_id(location: str) -> HubId:
     assert found, location
     tag = "" if found[3] in (None, "latest") else found[3]
     return HubId(found[1], found[2].removeprefix("/"), found[4] or MAIN, tag)
+
+
+def from_address(name: str) -> str:
+    """The Hub id of a page's address, which may end in /tree/REVISION/SUBFOLDER or /blob/REVISION/FILE."""
+    name = re.sub(r"^(https?://)?(huggingface\.co|hf\.co)/", "", name).partition("?")[0].removesuffix("/")
+    if not (page := re.fullmatch(r"([^/]+/[^/]+)/(?:tree|blob|resolve)/(refs/pr/\d+|[^/]+)(/.+)?", name)):
+        return name
+    return f"{page[1]}{page[3] or ''}@{unquote(page[2])}".removesuffix("@main")
 
 
 def model_id(location: str) -> str:

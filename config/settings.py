@@ -36,7 +36,7 @@ from paceline.config.values import (
 )
 
 FORMAT_VERSION = 1
-PAIRED = ("draft_model", "draft_kind", "mmproj")  # at the top level they go with `model` alone
+PAIRED = ("draft_model", "draft_kind", "mmproj", "adapter")  # at the top level they go with `model` alone
 AUTO = "auto"  # as a `draft_model`; it alone may stand for many models
 NODE_KEY = "PACELINE_NODE_KEY"  # never in a file or a flag
 UNNAMED_MODELS = "*"  # the section for the models that have none of their own
@@ -92,6 +92,7 @@ class Defaults(Section):
     system_prompt: str | None = None  # for a conversation that begins with no system message
     stop: Stops | None = None
     seed: int | None = Field(default=None, ge=-1, lt=2**64)  # -1 is a random one
+    loop_guard: bool | None = None  # ends an answer that repeats itself; None is off
     sparse_prefill: bool | None = None  # it changes answers, so None is off
     sparse_prefill_keep: float | None = Field(default=None, gt=0, le=1)
     sparse_prefill_threshold: NonNegativeInt | None = Field(default=None, lt=2**31)
@@ -110,6 +111,7 @@ class ModelOptions(Defaults):
     value_bits: Numeric[Literal[4, 5, 6, 8, 16]] | None = None
     image_area: int = Field(default=2**21, ge=32 * 32, le=2**40)  # pixels that a larger image is shrunk to
     mmproj: Literal["none"] | File | None = None  # a GGUF model's vision tower; None is the one beside it
+    adapter: Many[Folder] = ()  # LoRA adapters, each served under its folder's name
     draft_model: Many[Location] = ()
     draft_kind: KindName | None = None
     draft_tokens: Literal["auto"] | NonNegativeInt = "auto"
@@ -188,6 +190,7 @@ class Settings(ModelOptions):
 
     model: Location | None = None
     model_dir: Many[Folder] = ()
+    serve_downloaded: bool = True  # all that is in the Hugging Face cache, on demand
     models: dict[Name, ModelSettings] = {}
     profiles: dict[Name, Profile] = {}
     memory_bytes: Bytes | None = None  # for all workers together; None is a share of the machine's
@@ -215,6 +218,7 @@ class Settings(ModelOptions):
     recovery: Recovery = Field(default_factory=Recovery)
 
     _file: Path | None = None
+    _from_outside: "Settings | None" = None
 
     @property
     def file(self) -> Path | None:
@@ -226,6 +230,11 @@ class Settings(ModelOptions):
         """Whether the file is llama.cpp's, where one model's trouble stops no other."""
         return self._file is not None and self._file.suffix.lower() == ".ini"
 
-    def read_from(self, file: Path) -> Self:
-        self._file = file
+    @property
+    def from_outside(self) -> "Settings":
+        """What flags and variables say."""
+        return self._from_outside or self
+
+    def read_from(self, file: Path, outside: "Settings") -> Self:
+        self._file, self._from_outside = file, outside
         return self

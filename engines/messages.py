@@ -33,6 +33,11 @@ class DrafterSpec(Struct, frozen=True, kw_only=True):
     kind: str | None = None  # what the user says it is; the checkpoint must agree
 
 
+class AdapterSpec(Struct, frozen=True, kw_only=True):
+    name: str
+    path: str  # a folder
+
+
 class LearningSpec(Struct, frozen=True, kw_only=True):
     folder: str  # of the model's name
     kept_bytes: int  # on disk, of answers
@@ -75,6 +80,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     quantize: Literal[4, 8] | None = None
     kv_bits: KvBits = None
     image_area: int | None = None  # pixels that a larger image is shrunk to
+    adapters: tuple[AdapterSpec, ...] = ()
     drafters: tuple[DrafterSpec, ...] = ()  # one inside the model is found without being named
     draft_tokens: int | None = None  # a fixed width; None leaves it to the governor
     draft_max_tokens: int | None = None
@@ -138,6 +144,7 @@ class Request(Struct, frozen=True, kw_only=True):
     prompt: list[int]  # holds `Ready.image_token` once for each image
     max_tokens: int  # of the whole answer, `generated` included; the worker clamps it to the context
     generated: list[int] = []  # on a resume, the answer so far
+    adapter: str | None = None  # one of the spec's, by name
     sampling: Sampling = Sampling()
     stop_tokens: tuple[int, ...] = ()  # empty for `ignore_eos`
     images: list[bytes] = []  # encoded files

@@ -17,6 +17,8 @@ COMMANDS = [
     "chat",
     "pull",
     "models",
+    "ps",
+    "rm",
     "doctor",
     "config",
     "bench",

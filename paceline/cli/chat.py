@@ -75,31 +75,16 @@ def chat(
 
 async def _running(settings: "Settings", model: str | None) -> "Endpoint | None":
     """The Paceline that these settings describe, if it is up and has the model."""
-    from paceline.client.endpoint import Endpoint
-    from paceline.client.errors import RequestError
+    from paceline.cli.running import running_server
     from paceline.config.locations import model_id
-    from paceline.server.listener import local_url
 
-    if not settings.port:
+    if (endpoint := await running_server(settings)) is None:
         return None
-    url = local_url(settings.host, settings.port)
-    stranger = Endpoint(url)  # another program may have the port, and must not see the key
-    try:
-        health = await stranger.get("/health")
-        if not isinstance(health, dict) or "models" not in health:
-            return None
-    except RequestError as error:
-        if error.status != 503:  # one that is starting makes requests wait, or says why not
-            return None
-    finally:
-        await stranger.close()
-
-    endpoint = Endpoint(url, settings.api_key.get_secret_value() if settings.api_key else None)
     names = [entry["id"] for entry in await endpoint.models()]
     if model is not None:
         endpoint.model = next((name for name in (model, model_id(model)) if name in names), None)
         if endpoint.model is None:
-            typer.echo(f"The server at {url} does not have {model}.", err=True)
+            typer.echo(f"The server at {endpoint.url} does not have {model}.", err=True)
             await endpoint.close()
             return None
     return endpoint

@@ -1,9 +1,7 @@
 """`paceline pull`."""
 
 import os
-import re
 from typing import Annotated
-from urllib.parse import unquote
 
 import typer
 
@@ -19,8 +17,12 @@ def pull(
         ),
     ] = None,
     config: Config = None,
+    in_lines: Annotated[bool, typer.Option("--in-lines", hidden=True, help="Progress for a server.")] = False,
 ) -> None:
-    """Download or update models and drafters, in the Hugging Face cache."""
+    """Download or update models and drafters, in the Hugging Face cache.
+
+    A running server serves them at once.
+    """
     from paceline.config.load import load_settings
     from paceline.config.settings import ConfigError
     from paceline.server.pool.survey import Survey
@@ -35,34 +37,33 @@ def pull(
         raise ConfigError("Give Hub ids or --config, not both")
     for hub_id in hub_ids:
         try:
-            typer.echo(_pull(hub_id))
+            typer.echo(_pull(hub_id, in_lines))
         except ConfigError as error:  # the others are still worth having
             problems.append(str(error))
     if problems:
         raise ConfigError("\nError: ".join(problems))
 
 
-def _from_address(name: str) -> str:
-    """The Hub id of a page's address, which may end in /tree/REVISION/SUBFOLDER or /blob/REVISION/FILE."""
-    name = re.sub(r"^(https?://)?(huggingface\.co|hf\.co)/", "", name).partition("?")[0].removesuffix("/")
-    if not (page := re.fullmatch(r"([^/]+/[^/]+)/(?:tree|blob|resolve)/(refs/pr/\d+|[^/]+)(/.+)?", name)):
-        return name
-    return f"{page[1]}{page[3] or ''}@{unquote(page[2])}".removesuffix("@main")
+def _say_progress(done: int, total: int) -> None:
+    print(f"Downloaded {done} of {total} bytes", flush=True)
 
 
-def _pull(name: str) -> str:
+def _pull(name: str, in_lines: bool) -> str:
     from paceline.config import locations
     from paceline.config.checkpoint import read_checkpoint
     from paceline.config.settings import ConfigError
     from paceline.config.values import format_bytes
     from paceline.server.pool import hub
 
-    hub_id = _from_address(name)
+    hub_id = locations.from_address(name)
     if not locations.is_hub_id(hub_id):
         here = os.path.exists(name) or locations.in_ollama(name)
         raise ConfigError(f"{name} is {'here already' if here else 'not a Hub id such as owner/name'}")
-    hub.fetch_tower(hub_id, place := hub.download(hub_id))
+    hub.fetch_tower(hub_id, place := hub.download(hub_id, _say_progress if in_lines else None))
     checkpoint = read_checkpoint(place)
     size = format_bytes(checkpoint.size)
     flags = "--model ITS_TARGET --draft-model" if checkpoint.drafter else "--model"
-    return f"{hub_id}: {size} in {checkpoint.path}\n  paceline serve {flags} {hub_id}"
+    use = (
+        f"paceline chat --model {hub_id}\n  " if checkpoint.task == "chat" and not checkpoint.drafter else ""
+    )
+    return f"{hub_id}: {size} in {checkpoint.path}\n  {use}paceline serve {flags} {hub_id}"

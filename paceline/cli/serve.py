@@ -36,6 +36,10 @@ def serve(
         str | None,
         Option(metavar="FILE|none", help="A GGUF model's vision tower. Default: the one beside it."),
     ] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="DIR", help="A LoRA adapter for --model, served under its folder's name. Repeatable."),
+    ] = None,
     draft_model: DraftModel = None,
     draft_kind: Annotated[
         str | None, Option(metavar="|".join(kind_names()), help="Optional: the checkpoint says what it is.")
@@ -69,6 +73,10 @@ def serve(
             "--enable-thinking/--no-enable-thinking",
             help="For requests that do not say. Default: the model's.",
         ),
+    ] = None,
+    loop_guard: Annotated[
+        bool | None,
+        Option("--loop-guard/--no-loop-guard", help="End an answer that is stuck in a loop. Default: off."),
     ] = None,
     chat_template: ChatTemplate = None,
     system_prompt: Annotated[

@@ -10,7 +10,7 @@ from paceline.server.pool import Pool
 from paceline.server.pool.status import Health, ModelStatus, PoolStatus, health, model_status, pool_status
 
 router = APIRouter()
-_MODEL = "/admin/api/models/{model:path}"  # a Hub id holds a slash
+MODEL = "/admin/api/models/{model:path}"  # a Hub id holds a slash
 
 
 async def _pool(request: Request) -> Pool:
@@ -35,34 +35,34 @@ async def list_models(pool: ThePool) -> PoolStatus:
     return pool_status(pool)
 
 
-@router.post(_MODEL + "/load")
+@router.post(MODEL + "/load")
 async def load_model(pool: ThePool, model: str) -> ModelStatus:
     """Answers when the model is ready."""
     await pool.load(model)
     return model_status(pool, pool.slot(model))
 
 
-@router.post(_MODEL + "/unload")
+@router.post(MODEL + "/unload")
 async def unload_model(pool: ThePool, model: str) -> ModelStatus:
     """Answers when its running requests have finished and its memory is free."""
     await pool.unload(model)
     return model_status(pool, pool.slot(model))
 
 
-@router.post(_MODEL + "/pin")
+@router.post(MODEL + "/pin")
 async def pin_model(pool: ThePool, model: str) -> ModelStatus:
     """Loads the model, and keeps it from eviction and idle unloading."""
     await pool.pin(model, True)
     return model_status(pool, pool.slot(model))
 
 
-@router.post(_MODEL + "/unpin")
+@router.post(MODEL + "/unpin")
 async def unpin_model(pool: ThePool, model: str) -> ModelStatus:
     await pool.pin(model, False)
     return model_status(pool, pool.slot(model))
 
 
-@router.post(_MODEL + "/lift-quarantine")
+@router.post(MODEL + "/lift-quarantine")
 async def lift_quarantine(pool: ThePool, model: str) -> ModelStatus:
     """Restarts the worker with its drafters. Requests in flight go on in the new one."""
     slot = pool.slot(model)
@@ -72,7 +72,7 @@ async def lift_quarantine(pool: ThePool, model: str) -> ModelStatus:
     return model_status(pool, slot)
 
 
-@router.get(_MODEL)
+@router.get(MODEL)
 async def get_model(pool: ThePool, model: str) -> ModelStatus:
     return model_status(pool, pool.slot(model))
 

@@ -103,8 +103,9 @@ def resolve(pool: Pool, name: str | None, task: Literal["embedding", "reranker"]
         return bool(checkpoint.reranker) if task == "reranker" else checkpoint.task == task
 
     able = [served for served in pool.listing() if can(served)]
-    if not name and len({served.model_id for served in able}) == 1:
-        return able[0]
+    asked_for = [served for served in able if served.model_id not in pool.catalog.downloaded] or able
+    if not name and len({served.model_id for served in asked_for}) == 1:
+        return asked_for[0]
     if not can(served := pool.resolve(name)):
         one, many = _CALLED[task]
         names = ", ".join(other.name for other in able) or "none is served"

@@ -114,6 +114,7 @@ def make_plan(served: Served, request: ChatRequest, *, fit: bool = True) -> Plan
         Request(
             id=secrets.token_hex(12),
             prompt=prompt.tokens,
+            adapter=served.adapter,
             max_tokens=min(options.max_tokens or context, context - len(prompt.tokens)),
             sampling=msgspec.structs.replace(sampling, seed=(sampling.seed + index * _SEED_STEP) % 2**64),
             stop_tokens=() if request.ignore_eos else stops,

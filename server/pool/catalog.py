@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +31,9 @@ from paceline.server.errors import ApiError
 from paceline.server.pool import hub, hub_parts, templates
 from paceline.server.pool.auto_drafter import with_drafter
 from paceline.server.pool.discovery import discover_all, named
+from paceline.server.pool.downloaded import Download, Downloads, spelled_as
 from paceline.server.pool.entry import Entry, make_entry
+from paceline.server.pool.memory import Plan
 from paceline.server.pool.nodes import Nodes
 from paceline.server.pool.origin import Origin, origin_of
 from paceline.server.pool.pairing import Finder
@@ -47,6 +49,12 @@ def _describe_drafter(name: str, checkpoint: Checkpoint) -> str:
         f"{name} is {checkpoint.drafter.one}, not a model that can answer:"
         " serve its target model, with this as the --draft-model"
     )
+
+
+def _if_here(location: str) -> Path:
+    if found := hub.find(location):
+        return found
+    raise ConfigError(f"{location} is not downloaded. Pull it first")
 
 
 class Catalog:
@@ -65,7 +73,7 @@ class Catalog:
 
         With `companions`, it also downloads what nobody named: towers, and the drafters that go with a model.
         """
-        self._settings, self._budget, self._fetch, self._companions = settings, budget, fetch, companions
+        self.settings, self._budget, self._fetch, self._companions = settings, budget, fetch, companions
         self.nodes = nodes or Nodes(settings, patient=False)
         self._unnamed = settings.models.get(UNNAMED_MODELS, ModelSettings())
         self._skipped: dict[str, str] = {}  # a preset's sections that failed at the start, and why
@@ -80,9 +88,15 @@ class Catalog:
         self._bases: dict[str, str] = {}  # a profile of the only model stays with it when others come
         self._checkpoints: dict[Path, tuple[Stamp, Checkpoint | str]] = {}  # or what is wrong with it
 
+        self._places: dict[str, Path] = {}  # of each entry, as it was found
+        self._downloads = Downloads(settings.home) if settings.serve_downloaded else None
+        self.downloaded: dict[str, Download] = {}  # that nothing names. They come with the first rescan
+
         self._finder = Finder(settings.model_dir)
 
-        single = {"path", "aliases"} | ({"draft_model"} if self._unnamed.draft_model != (AUTO,) else set())
+        single = {"path", "aliases", "adapter"} | (
+            {"draft_model"} if self._unnamed.draft_model != (AUTO,) else set()
+        )
         if own := sorted(self._unnamed.given().keys() & single):
             raise self._mistake(f'models."{UNNAMED_MODELS}"', f"{own[0]} belongs in one model's section")
         for folder in settings.model_dir:
@@ -104,23 +118,73 @@ class Catalog:
         for name in settings.profiles:
             self._add_profile(name)
 
-    def rescanned(self) -> Self:
-        """The models as they are on disk now. One whose files have not changed keeps its `Entry`. Blocks."""
+    def _emptied(self) -> Self:
         new = copy.copy(self)
         new.entries, new._served, new._unservable, new._discovered, new._checkpoints = {}, {}, {}, {}, {}
-        new._found, new._finder = discover_all(self._settings.model_dir), Finder(self._settings.model_dir)
+        new._places, new.downloaded = {}, {}
+        new._found, new._finder = discover_all(self.settings.model_dir), Finder(self.settings.model_dir)
+        return new
+
+    def reconfigured(self, settings: Settings) -> Self:
+        """With other models and profiles. It downloads nothing. Blocks, and raises ConfigError."""
+        new = self._emptied()
+        new.settings, new._fetch, new._companions = settings, _if_here, False
+        new._unnamed, new.default = settings.models.get(UNNAMED_MODELS, ModelSettings()), None
+        new._named, new._typed, new._drafters = {}, dict(self._typed), dict(self._drafters)
+        same = (name for name, one in settings.profiles.items() if one == self.settings.profiles.get(name))
+        new._bases = {name: self._bases[name] for name in same if name in self._bases}
+        for name, section in new._sections().items():
+            if name in self._named and self._named[name][1] == section:
+                new._named[name] = self._named[name]
+                new._add_if_whole(name, *self._named[name], self)
+            else:
+                new._add_named(name, section)
+        new._add_discovered(self)
+        new._add_downloaded(self, ())
+        for entry in new.entries.values():
+            new._add_aliases(entry)
+        for name in settings.profiles:
+            if name not in new._bases or name in self._served:  # one whose model has gone stops no change
+                new._add_profile(name)
+        return new
+
+    def rescanned(self, watched: Collection[Entry] = ()) -> Self:
+        """The models as they are on disk now. One whose files have not changed keeps its `Entry`. Blocks.
+
+        Of the downloaded ones, only the `watched` are looked at file by file.
+        """
+        new = self._emptied()
         for name, (path, section) in self._named.items():
             new._add_if_whole(name, path, section, self)
         new._add_discovered(self)
+        new._add_downloaded(self, watched)
         for entry in new.entries.values():
             with suppress(ConfigError):
                 new._add_aliases(entry)
-        for name in self._settings.profiles:
+        for name in self.settings.profiles:
             try:
                 new._add_profile(name)
             except ConfigError as error:
                 new._unservable[name] = f"{name} cannot be served: {error}"
         return new
+
+    @property
+    def announced(self) -> bool:
+        """Whether a model has been downloaded or removed since the last scan."""
+        return self._downloads is not None and self._downloads.announced
+
+    def place_of(self, model_id: str) -> Path:
+        return self._places[model_id]
+
+    def is_in_folder(self, model_id: str) -> bool:
+        return self._places[model_id] in self._discovered
+
+    def planned(self, checkpoint: Checkpoint, quantize: int | None = None) -> Plan:
+        """For a model that is not here yet."""
+        section = self._unnamed.model_copy(
+            update={"draft_model": (), **({"quantize": quantize} if quantize else {})}
+        )
+        return self._entry("", checkpoint, (), section, origin_of(checkpoint.path)).plan
 
     @property
     def broken(self) -> list[str]:
@@ -129,7 +193,9 @@ class Catalog:
 
     def listing(self) -> list[Served]:
         """Chat models come first, because a client that is given no name chats with the first."""
-        return sorted(self._served.values(), key=lambda served: served.task != "chat")
+        return sorted(
+            self._served.values(), key=lambda one: (one.task != "chat", one.model_id in self.downloaded)
+        )
 
     def resolve(self, name: str | None) -> Served:
         name = name or self._only()
@@ -141,14 +207,19 @@ class Catalog:
         spellings = (known, known.removesuffix(NO_THINK), known + LATEST)
         if reason := next(filter(None, map((self._unservable | self._skipped).get, spellings)), None):
             raise ApiError(400, reason, code="model_not_servable", param="model")
-        message = f"The model {name[:200]!r} does not exist. {self._choices()}"
+        how = " `paceline pull` downloads one from Hugging Face." if locations.as_hub_id(name) else ""
+        message = f"The model {name[:200]!r} does not exist.{how} {self._choices()}"
         raise ApiError(404, message, code="model_not_found", param="model")
 
     def _lookup(self, name: str) -> Served | None:
         for spelling in (name, self._typed.get(name), name + LATEST):
             if spelling in self._served:
                 return self._served[spelling]
-        base = self._served.get(name.removesuffix(NO_THINK))
+        plain = name.removesuffix(NO_THINK)
+        in_cache = {one: Download(self._places[one], None) for one in self.entries if "/" in one}
+        base = self._served.get(plain) or self._served.get(spelled_as(plain, in_cache) or "")
+        if plain == name:
+            return base
         return base.without_thinking() if base and base.thinks else None
 
     def suggestion(self, entry: Entry) -> str | None:
@@ -161,14 +232,15 @@ class Catalog:
         return served.thinks
 
     def _only(self) -> str | None:
-        return self.default or (next(iter(self.entries)) if len(self.entries) == 1 else None)
+        asked_for = [name for name in self.entries if name not in self.downloaded] or list(self.entries)
+        return self.default or (asked_for[0] if len(asked_for) == 1 else None)
 
     def _choices(self) -> str:
         return f"Available: {', '.join(self._served) or 'none'}"
 
     def _sections(self) -> dict[str, ModelSettings]:
         """Every model that the settings name, the default one first."""
-        settings = self._settings
+        settings = self.settings
         sections = {name: section for name, section in settings.models.items() if name != UNNAMED_MODELS}
         location = settings.model
         paired = {key: value for key in PAIRED if (value := getattr(settings, key))}
@@ -205,7 +277,7 @@ class Catalog:
 
     def _partial_copy(self, name: str, section: ModelSettings) -> Path | None:
         """Of a model on the Hub that will be split, so that this machine downloads only its own layers."""
-        location, home = section.path or name, self._settings.home
+        location, home = section.path or name, self.settings.home
         if not self.nodes.addresses or named(self._found, location) or not locations.is_hub_id(location):
             return None
         if hub.find(location):
@@ -220,7 +292,7 @@ class Catalog:
 
     def is_optional(self, name: str) -> bool:
         """Whether the server starts without this model, should it fail."""
-        return self._settings.is_preset and name != self.default
+        return self.settings.is_preset and name != self.default
 
     def _add_named(self, name: str, section: ModelSettings) -> None:
         try:
@@ -248,7 +320,7 @@ class Catalog:
                 f"models.{name}", f"it has no path, and is no Hub id or model in model_dir{hint}"
             )
         try:
-            if self._settings.is_preset:
+            if self.settings.is_preset:
                 templates.check_template("chat_template", section.chat_template)
             path = self._partial_copy(name, section) or self._locate(section.path or name)
             if self._companions:
@@ -257,7 +329,7 @@ class Catalog:
             files, checkpoint = self._read(origin.path, None)
             if checkpoint.drafter:
                 raise ConfigError(_describe_drafter(name, checkpoint))
-            findable = checkpoint.gguf or self._settings.is_preset or section.draft_model
+            findable = checkpoint.gguf or self.settings.is_preset or section.draft_model
             if (
                 (kind := section.draft_kind)
                 and not findable
@@ -268,10 +340,10 @@ class Catalog:
             self._drafters |= {one: origin_of(self._locate(one)).path for one in drafters}
             self._add(self._entry(name, checkpoint, files, section, origin, downloads=self._companions))
         except ConfigError as error:
-            if name not in self._settings.models:
+            if name not in self.settings.models:
                 raise
             raise self._mistake(f"models.{name}", str(error)) from None
-        self._named[name] = path, section
+        self._named[name], self._places[name] = (path, section), path
         if locations.is_hub_id(section.path or name) and path.is_file():
             self._typed.setdefault(stem(path.name), name)
 
@@ -282,8 +354,8 @@ class Catalog:
         taken = {*self._named, *held.values()}
         if old:  # at the start, a clash with these is a mistake in the settings
             taken |= {
-                *self._settings.profiles,
-                *(a for s in self._settings.models.values() for a in s.aliases),
+                *self.settings.profiles,
+                *(a for s in self.settings.models.values() for a in s.aliases),
             }
         for name, path in sorted(self._found.items(), key=lambda item: item[1] not in held):
             if (real := os.path.realpath(path)) in seen or name in self._skipped:
@@ -295,12 +367,31 @@ class Catalog:
                 self._discovered[path] = own
                 self._add_if_whole(own, path, self._unnamed, old)
 
+    def _add_downloaded(self, old: "Catalog", watched: Collection[Entry]) -> None:
+        seen = {os.path.realpath(path) for path in self._places.values()}
+        taken = {*self._served, *self.settings.profiles, *section_labels(self.settings), *self._unservable}
+        for name, download in self._downloads.scan().items() if self._downloads else ():
+            if name in taken or os.path.realpath(download.path) in seen:
+                continue
+            self.downloaded[name], entry = download, old.entries.get(name)
+            unchanged = download.mark and download == old.downloaded.get(name)
+            if unchanged and entry and entry not in watched and entry.plan.least <= self._budget:
+                self._places[name] = download.path
+                self._add(entry)
+            elif unchanged and name in old._unservable:
+                self._unservable[name] = old._unservable[name]
+            else:
+                self._add_if_whole(name, download.path, self._unnamed, old)
+
     def _add_if_whole(self, name: str, path: Path, section: ModelSettings, old: "Catalog | None") -> None:
+        self._places[name] = path
         try:
             origin = origin_of(path)
             files, checkpoint = self._read(origin.path, old)
             entry = old.entries.get(name) if old else None
             same = entry and entry.stamp == files and entry.origin == origin
+            if old and (name in old._named) != (name in self._named):  # it has lost its section
+                same = False
             if entry and not entry.options.mmproj and entry.checkpoint.mmproj != checkpoint.mmproj:
                 same = False
             if entry and entry.plan.least > self._budget and entry.known_nodes != self.nodes.known:
@@ -312,7 +403,7 @@ class Catalog:
             else:
                 self._add(self._entry(name, checkpoint, files, section, origin))
         except Exception as error:  # whatever one folder holds, the others are served
-            if not old or name not in old._unservable:
+            if name not in self.downloaded and (not old or name not in old._unservable):
                 log.warning("Not serving %s: %s", name, error)
             reason = printable(f"{name} cannot be served: {error}")
             self._unservable |= dict.fromkeys((name, *section.aliases), reason)
@@ -342,9 +433,9 @@ class Catalog:
         *,
         downloads: bool = False,
     ) -> Entry:
-        shared = {k: v for k, v in self._settings.part(ModelOptions).given().items() if k not in PAIRED}
+        shared = {k: v for k, v in self.settings.part(ModelOptions).given().items() if k not in PAIRED}
         options = section.over(origin.settings.model_copy(update=shared))
-        options = options.model_copy(update={"disable": (*self._settings.disable, *section.disable)})
+        options = options.model_copy(update={"disable": (*self.settings.disable, *section.disable)})
         drafters = {one: self._drafters.get(one) or Path(one) for one in options.draft_model if one != AUTO}
 
         def make(drafters: dict[str, Path]) -> Entry:
@@ -355,7 +446,7 @@ class Catalog:
 
         entry = make(drafters)
         unsaid = not drafters and "draft_model" not in section.given()
-        auto = AUTO in options.draft_model or (unsaid and self._settings.draft_model == (AUTO,))
+        auto = AUTO in options.draft_model or (unsaid and self.settings.draft_model == (AUTO,))
         if auto or (unsaid and entry.learns and self._seeks_a_start(name)):
             fetch, paired = self._fetch if downloads else None, lambda more: make(drafters | more)
             return with_drafter(entry, paired, self._finder, self._budget, fetch, to_learn=not auto)
@@ -367,8 +458,8 @@ class Catalog:
 
     def _seeks_a_start(self, name: str) -> bool:
         """A published drafter that turns up later does not displace one that was learnt from nothing."""
-        begun = any(learnt_folder(self._settings.home, name).glob("*/*-new/drafter-*"))
-        declined = "draft_model" in self._settings.given() and not self._settings.draft_model
+        begun = any(learnt_folder(self.settings.home, name).glob("*/*-new/drafter-*"))
+        declined = "draft_model" in self.settings.given() and not self.settings.draft_model
         return not (begun or declined)
 
     def _add(self, entry: Entry) -> None:
@@ -384,6 +475,8 @@ class Catalog:
         served = replace(served, thinks=entry.thinks, stamp=entry.stamp, mmproj=checkpoint.mmproj)
         self._publish(served, f"models.{name}")
         self.entries[name] = entry
+        for adapter in entry.adapters:
+            self._publish(replace(served, name=adapter.name, adapter=adapter.name), f"models.{name}.adapter")
         if served.thinks:
             self._served.setdefault(name + NO_THINK, served.without_thinking())
 
@@ -392,13 +485,13 @@ class Catalog:
             try:
                 self._publish(replace(self._served[entry.id], name=alias), f"models.{entry.id}.aliases")
             except ConfigError as error:
-                if not self._settings.is_preset:
+                if not self.settings.is_preset:
                     raise
                 if aloud:
                     log.warning("%s", error)
 
     def _add_profile(self, name: str) -> None:
-        profile = self._settings.profiles[name]
+        profile = self.settings.profiles[name]
         base = self._profile_base(name, self._bases.get(name, profile.model))
         self._bases.setdefault(name, base.name)
         own = replace(base, name=name, defaults=profile.part(Defaults).over(base.defaults))
@@ -421,5 +514,5 @@ class Catalog:
             raise self._mistake(f"profiles.{name}.model", error.message) from None
 
     def _mistake(self, key: str, problem: str) -> ConfigError:
-        file = self._settings.file
+        file = self.settings.file
         return ConfigError(f"{file}: {key}: {problem}" if file else f"{key}: {problem}")

@@ -1,9 +1,11 @@
 """One model as configured: its files, its options, its memory, and the spec for its worker."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from paceline.config.adapters import adapter_bytes
 from paceline.config.checkpoint import Checkpoint, CheckpointError, read_checkpoint
 from paceline.config.drafters import KINDS, kind_named, settings_of
 from paceline.config.features import Feature
@@ -11,8 +13,8 @@ from paceline.config.files import Stamp, stamp
 from paceline.config.footprint import Footprint, footprint
 from paceline.config.gguf.file_names import drafter_near
 from paceline.config.learning import learnt_folder
-from paceline.config.settings import ModelSettings, Settings
-from paceline.engines.messages import DrafterSpec, EngineSpec, LearningSpec
+from paceline.config.settings import ConfigError, ModelSettings, Settings
+from paceline.engines.messages import AdapterSpec, DrafterSpec, EngineSpec, LearningSpec
 from paceline.server.pool import templates
 from paceline.server.pool.learning_plan import why_not_learn, with_learning
 from paceline.server.pool.memory import Plan, plan
@@ -34,6 +36,7 @@ class Entry:
     stamp: Stamp  # of the checkpoint, from before it was read
     companions: dict[Path, Stamp]  # the files of its drafters and its vision tower
     origin: Origin
+    adapters: tuple[AdapterSpec, ...] = ()
     learns: bool = False
     known_nodes: int = 0  # that had answered when it was planned
     pairing: str = ""  # what `draft_model = "auto"` chose, and why
@@ -45,6 +48,13 @@ class Entry:
     def outdated(self) -> bool:
         """As `replaced`, or one of its companions is."""
         return self.replaced() or any(stamp(path) != was for path, was in self.companions.items())
+
+    def runs_like(self, other: "Entry") -> bool:
+        """Whether a worker that was loaded for one serves the other, as when only its defaults differ."""
+        specs = [one.spec(Settings(), one.plan, frozenset()) for one in (self, other)]
+        return specs[0] == specs[1] and all(
+            getattr(self, key) == getattr(other, key) for key in ("stamp", "companions", "plan")
+        )
 
     @property
     def max_parallel(self) -> int:
@@ -82,6 +92,7 @@ class Entry:
             quantize=options.quantize,
             kv_bits=options.cache_bits,
             image_area=options.image_area,
+            adapters=self.adapters,
             drafters=self.drafters,
             draft_tokens=None if options.draft_tokens == "auto" else options.draft_tokens,
             draft_max_tokens=options.draft_max_tokens,
@@ -125,7 +136,10 @@ def make_entry(
         else:
             lack = f"it holds none, and no {kind}-*.gguf was found for it"
             of_drafter.append(f"the model runs without {kind_named(kind).one}: {lack}")
-    readable, companions = [], {path: stamp(path) for path in (*drafters.values(), checkpoint.mmproj) if path}
+    readable, companions = (
+        [],
+        {path: stamp(path) for path in (*drafters.values(), checkpoint.mmproj, *options.adapter) if path},
+    )
     for path in drafters.values():
         try:
             readable.append(read_checkpoint(path, "none"))
@@ -135,10 +149,18 @@ def make_entry(
     kinds = {one.as_drafter.name for one in used if one.as_drafter} | inside
     cached = Feature.PREFIX_CACHE not in options.disable and not (options.deterministic or checkpoint.embeds)
 
+    adapters = _adapters(checkpoint, options)
+    if adapters and options.split == "always":
+        raise ConfigError("a model with adapters cannot be split over machines")
+
     def planned(size: Footprint) -> Plan:
+        size = replace(size, weights=size.weights + sum(adapters.values()))
+
         def within(budget: int, alone: bool) -> Plan:
             return plan(size, options, checkpoint.context, budget, alone=alone, cached=cached)
 
+        if adapters:
+            return within(budget, alone)
         return spread(within, within(budget, alone), checkpoint, options, budget, nodes)
 
     memory, of_learning = planned(footprint(checkpoint, used, options)), why_not_learn(checkpoint, options)
@@ -166,9 +188,18 @@ def make_entry(
         stamp=files,
         companions=companions,
         origin=origin,
+        adapters=tuple(adapters),
         learns=learns,
         known_nodes=nodes.known,
     )
+
+
+def _adapters(model: Checkpoint, options: ModelSettings) -> dict[AdapterSpec, int]:
+    """With the bytes of each. Raises ConfigError."""
+    if options.adapter and model.embeds:
+        raise ConfigError("adapter goes with a model that writes text")
+    folders = (Path(os.path.abspath(folder)) for folder in options.adapter)
+    return {AdapterSpec(name=one.name, path=str(one)): adapter_bytes(one, model) for one in folders}
 
 
 def _with_tower(model: Checkpoint, options: ModelSettings, origin: Origin) -> tuple[Checkpoint, list[str]]:

@@ -1,13 +1,15 @@
-"""From what the operator named to files on disk. No request ever reaches this module."""
+"""From what the operator named to files on disk. No chat request ever reaches this module."""
 
 import glob
 import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from paceline.config import ollama_store
 from paceline.config.checkpoint import CheckpointError, check_name, read_checkpoint
@@ -19,6 +21,21 @@ from paceline.config.settings import ConfigError
 from paceline.server.pool.hub_files import GUIDES, gguf_model, needed, on_disk, under
 
 log = logging.getLogger(__name__)
+
+Progress = Callable[[int, int], None]  # bytes done, and in all
+_PROGRESS_S = 0.2
+
+
+def cache_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
+
+
+def announce_change() -> None:
+    """A running server looks at this one time before each request."""
+    with suppress(OSError):
+        os.utime(cache_folder())
 
 
 def find(location: str) -> Path | None:
@@ -52,11 +69,33 @@ def _nowhere(location: str) -> str:
     )
 
 
-def download(location: str) -> Path:
-    """Asks the Hub for the revision, and fetches what the cache lacks, with a progress bar on stderr."""
+def download(location: str, progress: Progress | None = None) -> Path:
+    """Asks the Hub for the revision, and fetches what the cache lacks. By default with a bar on stderr."""
     log.info("Downloading %s", location)
     with explained(location):
-        return _download(parse_hub_id(location))
+        place = _download(parse_hub_id(location), progress)
+    announce_change()
+    return place
+
+
+def _bar(progress: Progress, total: int) -> Any:
+    """In place of the library's bars. It has one for files, and two that count the same bytes."""
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+            self._of_bytes, self._done = kwargs.get("unit") == "B", 0
+
+        def update(self, size: float | None = 1) -> None:
+            self._done += int(size or 0)
+            if self._of_bytes and self._done > said[0] and time.monotonic() > said[1] + _PROGRESS_S:
+                said[:] = self._done, time.monotonic()
+                progress(min(self._done, total), total)
+
+    said = [0.0, 0.0]
+    progress(0, total)
+    return Bar
 
 
 @contextmanager
@@ -134,14 +173,18 @@ def repository_of(model: Path) -> tuple[str, Path, list[str]] | None:
     return None
 
 
-def download_bytes(location: str) -> int:
-    """Asks the Hub for the size of a model's weights. Raises ConfigError."""
+def file_sizes(hub_id: HubId, commit: str) -> dict[str, int]:
     from huggingface_hub import RepoFile, list_repo_tree
 
+    tree = list_repo_tree(hub_id.repository, revision=commit, recursive=True)
+    return {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+
+
+def download_bytes(location: str) -> int:
+    """Asks the Hub for the size of a model's weights. Raises ConfigError."""
     hub_id = parse_hub_id(location)
     try:
-        tree = list_repo_tree(hub_id.repository, revision=ask_commit(hub_id), recursive=True)
-        sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+        sizes = file_sizes(hub_id, ask_commit(hub_id))
     except Exception as error:
         raise ConfigError(f"the Hub does not give it ({_first_line(error)})") from None
     if model := gguf_model(hub_id, list(sizes)):
@@ -155,22 +198,27 @@ def fetch_tower(location: str, model: Path) -> None:
         fetch(hub_id)
 
 
-def _download(hub_id: HubId) -> Path:
+def _download(hub_id: HubId, progress: Progress | None) -> Path:
     """By commit. Given a branch, the library moves it before it has the files, and hides an absent Hub."""
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import snapshot_download
 
     commit = ask_commit(hub_id)
-    paths = list_repo_files(hub_id.repository, revision=commit)
+    paths = list(sizes := file_sizes(hub_id, commit))
     names = under(hub_id.subfolder, paths)
 
-    def get(subfolder: str, wanted: list[str]) -> Path:
-        patterns = [glob.escape(posixpath.join(subfolder, name)) for name in wanted]
-        return Path(snapshot_download(hub_id.repository, revision=commit, allow_patterns=patterns), subfolder)
+    def get(subfolder: str, wanted: list[str], progress: Progress | None = progress) -> Path:
+        files = [posixpath.join(subfolder, name) for name in wanted]
+        bar = _bar(progress, sum(sizes.get(file, 0) for file in files)) if progress else None
+        patterns = [*map(glob.escape, files)]
+        snapshot = snapshot_download(
+            hub_id.repository, revision=commit, allow_patterns=patterns, tqdm_class=bar
+        )
+        return Path(snapshot, subfolder)
 
     if model := gguf_model(hub_id, paths):
         place = get("", [file.as_posix() for file in split_files(Path(model))]) / model
     elif "config.json" in names and not hub_id.tag:
-        place = get(hub_id.subfolder, needed(names, get(hub_id.subfolder, list(GUIDES))))
+        place = get(hub_id.subfolder, needed(names, get(hub_id.subfolder, list(GUIDES), None)))
     else:
         raise ConfigError(no_model(hub_id, paths))
     _check(place)
@@ -210,10 +258,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _repository(hub_id: HubId) -> Path:
-    from huggingface_hub import constants
-
-    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    return cache / f"models--{hub_id.repository.replace('/', '--')}"
+    return cache_folder() / f"models--{hub_id.repository.replace('/', '--')}"
 
 
 def _ref(hub_id: HubId) -> Path:

@@ -58,12 +58,11 @@ def outline(location: str, home: Path, *, tower: bool) -> Path:
 
 
 def _outline(location: str, folder: Path, downloads: Path, tower: bool) -> None:
-    from huggingface_hub import RepoFile, hf_hub_download, list_repo_tree
+    from huggingface_hub import hf_hub_download
 
     hub_id = parse_hub_id(location)
     repository, commit = hub_id.repository, hub.ask_commit(hub_id)
-    tree = list_repo_tree(repository, revision=commit, recursive=True)
-    sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+    sizes = hub.file_sizes(hub_id, commit)
 
     def get(path: str, name: str) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -42,6 +42,15 @@ def _replaced(entry: Entry) -> bool:
     return entry.replaced()
 
 
+def _at_start(catalog: Catalog) -> list[Entry]:
+    asked_for = (entry for name, entry in catalog.entries.items() if name not in catalog.downloaded)
+    return [entry for entry in asked_for if entry.options.preload or entry.options.pinned]
+
+
+def _least_at_start(catalog: Catalog) -> int:
+    return sum(entry.plan.least for entry in _at_start(catalog))
+
+
 class Pool:
     def __init__(self, settings: Settings, fetch: Callable[[str], Path] = hub.fetch) -> None:
         """Needs no event loop. Raises ConfigError if a model named in the settings cannot be served."""
@@ -62,28 +71,14 @@ class Pool:
         self.started = False  # the models named at start have all been ready
         self.closed: ApiError | None = None
         self._slots: dict[str, Slot] = {}
-        self._preloads = [e for e in self.catalog.entries.values() if e.options.preload or e.options.pinned]
+        self._preloads = _at_start(self.catalog)
         for entry in list(self._preloads):
             slot = self._slot(entry.id)
             if entry.plan.least > self.budget:
                 if not self._starts_without(entry, message := self._too_large(slot, []).message):
                     raise ConfigError(message)
                 self._preloads.remove(entry)
-        if (least := sum(entry.plan.least for entry in self._preloads)) > self.budget:
-            each = ", ".join(f"{entry.id} {format_bytes(entry.plan.least)}" for entry in self._preloads)
-            raise ConfigError(
-                f"The models to load at start need {format_bytes(least)} together ({each}),"
-                f" and the memory budget is {format_bytes(self.budget)}"
-            )
-        split = [entry for entry in self._preloads if entry.plan.spread]
-        room = self.budget + max(
-            (entry.plan.spread.elsewhere for entry in split if entry.plan.spread), default=0
-        )
-        if len(split) > 1 and (whole := sum(entry.plan.whole_least for entry in self._preloads)) > room:
-            raise ConfigError(
-                f"The models to load at start need {format_bytes(whole)} together, and this machine and its"
-                f" nodes have {format_bytes(room)}"
-            )
+        self._check_together(self._preloads)
         if self._preloads:
             self.spare.fill()  # its imports run beside the front end's own
 
@@ -95,6 +90,38 @@ class Pool:
         """Takes in what has changed on disk."""
         used = (self.catalog.entries.get(slot.id) for slot in self._slots.values() if slot.supervisor.loads)
         await self._rescanner.refresh([*also, *filter(None, used)])
+
+    async def change_catalog(self, make: Callable[[Catalog], Catalog]) -> None:
+        """It is finished even if the caller leaves, since `make` may have written a file."""
+        await asyncio.shield(self._rescanner.change(make))
+
+    def check_change(self, new: Catalog) -> None:
+        """Raises ConfigError if a model would no longer fit, or the server would not start again."""
+        for name, entry in new.entries.items():
+            before = self.catalog.entries.get(name)
+            if entry.plan.least > max(self.budget, before.plan.least if before else entry.plan.least):
+                needs = f"{name} would need {entry.plan.describe_least()}"
+                raise ConfigError(f"{needs}, and the memory budget is {format_bytes(self.budget)}")
+        if _least_at_start(new) > _least_at_start(self.catalog):
+            self._check_together(_at_start(new))
+
+    def _check_together(self, entries: list[Entry]) -> None:
+        if (least := sum(entry.plan.least for entry in entries)) > self.budget:
+            each = ", ".join(f"{entry.id} {format_bytes(entry.plan.least)}" for entry in entries)
+            raise ConfigError(
+                f"The models to load at start need {format_bytes(least)} together ({each}),"
+                f" and the memory budget is {format_bytes(self.budget)}"
+            )
+        elsewhere = [entry.plan.spread.elsewhere for entry in entries if entry.plan.spread]
+        whole, room = (
+            sum(entry.plan.whole_least for entry in entries),
+            self.budget + max(elsewhere, default=0),
+        )
+        if len(elsewhere) > 1 and whole > room:
+            raise ConfigError(
+                f"The models to load at start need {format_bytes(whole)} together, and this machine and its"
+                f" nodes have {format_bytes(room)}"
+            )
 
     def resolve(self, name: str | None) -> Served:
         """Raises ApiError for a name that is not served. None is the default model."""
@@ -145,8 +172,9 @@ class Pool:
             pass
 
     async def unload(self, name: str) -> None:
-        """Running requests finish first. Later ones wait, and then load the model again."""
-        await self._unload(self.slot(name))
+        """Running requests finish first. Later ones wait, and then load the model again. It ends a pin."""
+        (slot := self.slot(name)).pinned = False
+        await self._unload(slot)
 
     async def _unload(self, slot: Slot) -> None:
         if slot.busy and not self.closed:
@@ -240,7 +268,11 @@ class Pool:
             supervisor = Supervisor(
                 entry, self._settings, self.spare, self.reports, self._arrange, self.nodes
             )
-            self._slots[name] = Slot(supervisor, entry.options.pinned, entry.options.idle_unload_s)
+            self._slots[name] = Slot(
+                supervisor,
+                entry.options.pinned and name not in self.catalog.downloaded,
+                entry.options.idle_unload_s,
+            )
         return self._slots[name]
 
     async def _check_files(self, served: Served) -> None:
@@ -254,9 +286,21 @@ class Pool:
             raise _changed(served.model_id)
 
     def _adopt(self, old: Catalog) -> None:
+        edited, again = self.catalog.settings is not old.settings, []
+        for slot in self.slots() if edited else self._slots.values():
+            entry, before = self.catalog.entries.get(slot.id), old.entries.get(slot.id)
+            if entry is None or entry is before:
+                continue
+            if edited:
+                if before is None or entry.options.pinned != before.options.pinned:
+                    slot.pinned = entry.options.pinned
+                slot.idle_unload_s = entry.options.idle_unload_s
+                if entry.runs_like(slot.supervisor.entry):
+                    slot.supervisor.entry = entry
+            again += [slot] * bool(slot.pinned or (edited and slot.reserved))
         self._arrange()
-        for slot in self._slots.values():
-            if slot.pinned and self.catalog.entries.get(slot.id) not in (None, old.entries.get(slot.id)):
+        for slot in again:
+            if not slot.unloading:
                 task = asyncio.create_task(self._reload(slot.id))
                 self._reloads.add(task)
                 task.add_done_callback(self._reloads.discard)

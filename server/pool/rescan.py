@@ -23,6 +23,7 @@ class Rescanner:
         self._thread = ThreadPoolExecutor(1, "rescan")  # of its own: it must not queue behind tokenising
         self._task: asyncio.Task[None] | None = None
         self._began = self._scanned = 0.0
+        self._turn = asyncio.Lock()
 
     async def refresh(self, watched: Sequence[Entry]) -> None:
         """All folders are scanned at most once a second, or at once if one of `watched` has changed."""
@@ -32,15 +33,20 @@ class Rescanner:
             await asyncio.wait([self._task], timeout=left)
 
     async def _scan(self, watched: Sequence[Entry]) -> None:
-        old, due = self.catalog, time.monotonic() >= self._scanned + _EVERY_S
-
-        def look() -> Catalog:
-            return old.rescanned() if due or any(entry.outdated() for entry in watched) else old
+        def look(old: Catalog) -> Catalog:
+            due = time.monotonic() >= self._scanned + _EVERY_S or old.announced
+            return old.rescanned(watched) if due or any(entry.outdated() for entry in watched) else old
 
         try:
-            self.catalog = await asyncio.get_running_loop().run_in_executor(self._thread, look)
+            await self.change(look)
         except Exception:
             log.exception("The models' folders could not be scanned")
-        if self.catalog is not old:
-            self._scanned = time.monotonic()
-            self._adopted(old)
+
+    async def change(self, make: Callable[[Catalog], Catalog]) -> None:
+        """`make` runs in the thread, and nothing else changes the catalog meanwhile."""
+        async with self._turn:
+            old = self.catalog
+            self.catalog = await asyncio.get_running_loop().run_in_executor(self._thread, make, old)
+            if self.catalog is not old:
+                self._scanned = time.monotonic()
+                self._adopted(old)

@@ -47,7 +47,7 @@ def only_default(settings: Settings) -> Settings:
         }
     on_demand = {"preload": False, "pinned": False}
     models = {name: one.model_copy(update=on_demand) for name, one in models.items()}
-    return settings.model_copy(update={"models": models, "profiles": profiles})
+    return settings.model_copy(update={"models": models, "profiles": profiles, "serve_downloaded": False})
 
 
 def keeping_nothing(settings: Settings) -> Settings:

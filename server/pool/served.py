@@ -24,6 +24,7 @@ class Served:
     record_bytes: int | None = None  # the most to keep of its requests; None if they are not recorded
     chat_template: Path | None = None  # in place of the checkpoint's
     mmproj: Path | None = None
+    adapter: str | None = None  # the name of a LoRA adapter
     thinks: bool = False
     stamp: Stamp = ()  # of the files that all this was read from
 

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 from pydantic import BaseModel
 
+from paceline.config.checkpoint import Task
 from paceline.engines.messages import HERE
 from paceline.server.pool.lease import Slot
 from paceline.server.pool.pool import Pool
@@ -76,6 +77,9 @@ class NodeStatus(BaseModel):
 class ModelStatus(BaseModel):
     id: str
     state: State
+    pending: Literal["unload", "reload"] | None  # once its running requests have finished
+    task: Task
+    thinks: bool
     stage: str | None  # what the worker is doing
     engine: str | None
     drafters: list[str]
@@ -164,10 +168,14 @@ def model_status(pool: Pool, slot: Slot) -> ModelStatus:
     waiting = (
         f"waiting for {', '.join(one.address for one in model.crew.absent)}" if model.crew.absent else None
     )
+    outdated = slot.reserved and pool.catalog.entries.get(slot.id) is not entry
     gauges = model.report and msgspec.to_builtins(model.report)
     return ModelStatus(
         id=entry.id,
         state=model.state,
+        pending="unload" if slot.unloading else "reload" if outdated else None,
+        task=entry.checkpoint.task,
+        thinks=entry.thinks,
         stage=worker.progress.stage if worker else waiting,
         engine=ready.engine if ready else None,
         drafters=list(ready.drafters if ready else ()),
@@ -223,9 +231,16 @@ def pool_status(pool: Pool) -> PoolStatus:
 def health(pool: Pool) -> Health:
     """A restart is not an outage, since requests wait for it. No model that could answer is one."""
     states = {slot.id: slot.supervisor.state for slot in pool.slots()}
+    states = {
+        name: one for name, one in states.items() if name not in pool.catalog.downloaded or one != "unloaded"
+    }
     for name in pool.catalog.broken:
         states[name] = "failed"
-    down = [state in ("backoff", "failed") for state in states.values()]
+    down = [
+        state in ("backoff", "failed")
+        for name, state in states.items()
+        if name not in pool.catalog.downloaded
+    ]
     if pool.closed or (any(down) and (all(down) or not pool.started)):
         return Health(status="unavailable", models=states)
     return Health(status="ok" if pool.started else "starting", models=states)

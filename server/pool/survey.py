@@ -6,7 +6,6 @@ from paceline.server.pool import hub, hub_parts
 from paceline.server.pool.catalog import Catalog
 from paceline.server.pool.memory import default_budget
 from paceline.server.pool.nodes import Nodes
-from paceline.server.pool.served import Served
 
 
 class Survey(Catalog):
@@ -28,10 +27,6 @@ class Survey(Catalog):
     def downloads(self) -> list[str]:
         return list(dict.fromkeys(hub_id for wanted in self.missing.values() for hub_id in wanted))
 
-    def served(self) -> list[Served]:
-        """As `listing`, which may not be called after a mistake."""
-        return list(self._served.values())
-
     def _can_get(self, drafter: str) -> bool:
         return True  # it is then listed as missing, not downloaded
 
@@ -40,7 +35,7 @@ class Survey(Catalog):
             location
             for location in (section.path or name, *section.draft_model)
             if location not in self._found and locations.is_hub_id(location) and hub.find(location) is None
-            if not (self.nodes.addresses and hub_parts.find(location, self._settings.home))
+            if not (self.nodes.addresses and hub_parts.find(location, self.settings.home))
         ]
         if wanted:
             self.missing[name] = wanted

@@ -58,6 +58,7 @@ def serve(*flags, env=None, config=None, ready=True):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PACELINE_")}
         environment |= {
             "PACELINE_HOME": folder,
+            "PACELINE_SERVE_DOWNLOADED": "0",  # the cache is the user's own
             "PACELINE_DRAIN_S": "0",
             "PACELINE_RECOVERY__SPARE_WORKER": "0",
         }

@@ -1,4 +1,4 @@
-"""/api/tags, /api/show, /api/ps, /api/pull and /api/version."""
+"""/api/tags, /api/show, /api/ps and /api/version."""
 
 import hashlib
 import json
@@ -11,7 +11,6 @@ from paceline.config.gguf.summary import file_type, parameter_count
 from paceline.server.api.ollama.common import NamedBody, timestamp
 from paceline.server.api.relay import Json
 from paceline.server.api.transport import JsonRoute, chat_of, json_response
-from paceline.server.errors import ApiError
 from paceline.server.pool import Pool, Served
 from paceline.server.pool.entry import Entry
 
@@ -139,14 +138,3 @@ async def ollama_show(http: Request, body: NamedBody) -> Response:
         },
     }
     return json_response(reply)
-
-
-@router.post("/api/pull")
-async def ollama_pull(http: Request, body: NamedBody) -> dict[str, str]:
-    """Succeeds for a model that is served. A request never starts a download."""
-    try:
-        body.served(http)
-    except ApiError as error:
-        message = f"{error.message}. To add a model, name it in the server's settings."
-        raise ApiError(error.status, message, code=error.code) from None
-    return {"status": "success"}
