@@ -3,7 +3,9 @@
 import os
 import shutil
 import tempfile
+import tomllib
 from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +63,8 @@ class SettingsFile:
             sections = self.document.setdefault(group, tomlkit.table(is_super_table=True))
             if not isinstance(sections, dict):
                 raise ConfigError(f"{self.path}: {group} should be sections, as in [{group}.NAME]")
-            inline = isinstance(sections, tomlkit.items.InlineTable)
+            dotted = any(key and key.key == group and key.is_dotted() for key, _ in self.document.body)
+            inline = dotted or isinstance(sections, tomlkit.items.InlineTable)
             self.document[group][name] = tomlkit.inline_table() if inline else tomlkit.table()
         table: Table = self.document[group][name]
         return table
@@ -72,7 +75,12 @@ class SettingsFile:
 
     def checked(self) -> Settings:
         """The server's settings, with the models and profiles as they now stand here. Raises ConfigError."""
-        return reread(self._settings, self.document.as_string(), self.path)
+        with suppress(tomllib.TOMLDecodeError):
+            if tomllib.loads(text := self.document.as_string()) == self.document.unwrap():
+                return reread(self._settings, text, self.path)
+        raise ConfigError(
+            f"The layout of {self.path} would make this change move other keys. Edit it by hand"
+        )
 
     def save(self) -> None:
         """Whole or not at all, in UTF-8."""

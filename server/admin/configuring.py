@@ -17,6 +17,7 @@ from paceline.server.pool import Pool
 from paceline.server.pool.catalog import Catalog
 from paceline.server.pool.sections import default_model
 from paceline.server.pool.status import ModelStatus, model_status
+from paceline.server.pool.templates import check_templates
 
 router = APIRouter(route_class=JsonRoute)
 _PROFILE = "/admin/api/profiles/{name:path}"
@@ -66,7 +67,8 @@ def _configuration(pool: Pool, name: str) -> ModelConfiguration:
 async def _edit(pool: Pool, edit: Callable[[SettingsFile, Catalog], None]) -> None:
     def changed(catalog: Catalog) -> Catalog:
         edit(file := SettingsFile(catalog.settings), catalog)
-        new = catalog.reconfigured(file.checked())
+        check_templates(settings := file.checked())
+        new = catalog.reconfigured(settings)
         pool.check_change(new)
         file.save()
         return new

@@ -1,6 +1,7 @@
 """The models that are served without being named: those in the Hugging Face cache, and in `home/models`."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -27,8 +28,9 @@ def own_models(home: Path) -> Path:
 
 def is_ours(checkpoint: Checkpoint) -> bool:
     """The cache also holds what other programs have downloaded, such as models for speech."""
-    architectures = str(checkpoint.config.get("architectures"))
-    answers = "CausalLM" in architectures or "ConditionalGeneration" in architectures
+    stated = checkpoint.config.get("architectures")
+    writes = not stated or re.search("CausalLM|LMHead|ConditionalGeneration", str(stated))
+    answers = writes and checkpoint.hidden_size and not checkpoint.config.get("is_encoder_decoder")
     return bool(answers or checkpoint.gguf or checkpoint.embeds or checkpoint.drafter)
 
 

@@ -48,7 +48,7 @@ class Worker:
         self._watchdog = watchdog
         self._born = time.monotonic()
         self._status: int | None = None
-        self._hung = False
+        self._hung = self._stopped = False
         self._over = asyncio.Event()
 
     def retire(self) -> None:
@@ -83,7 +83,11 @@ class Worker:
             self.trouble = device_trouble(self.lost.output)
             self.crash = f"lost the node {self.lost.address}, {self.lost.how}"
             self.crash += f" when it {self.trouble.how}" if self.trouble else ""
-        elif self._hung and (late := next((one for one in self.machines if one.behind), None)):
+        elif (
+            self._hung
+            and not self._stopped
+            and (late := next((one for one in self.machines if one.behind), None))
+        ):
             self.lost = Lost(late.address, "which made no progress", crashed=True)
             self.crash = f"{self.crash}, waiting for the node {late.address}"
         elif self.crash and not self._hung and self._status is not None:
@@ -163,7 +167,7 @@ class Worker:
                 elapsed, busy=busy, loading=self.ready is None, stopped=process.stopped
             )
             if verdict and not self._over.is_set():
-                self._hung = True
+                self._hung, self._stopped = True, process.stopped
                 self._lost(verdict)
             elif not process.alive:  # a child of its own may be holding the socket open
                 self._lost("exited")

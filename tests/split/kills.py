@@ -53,10 +53,10 @@ def run(model, flags, memory, count, seed=0):
     with serve("--model", model, *flags, "--draft-tokens", 0, env={"PACELINE_THREADS": 1}) as whole:
         expected = [answer(whole, number) for number in range(QUESTIONS)]
     rng, kinds, pauses, outcomes, ending = random.Random(seed), Counter(), [], [], threading.Event()
-    progress = Counter()
+    progress, gate = Counter(), threading.Event()
 
     def client(number):
-        while not ending.is_set():
+        while gate.wait() and not ending.is_set():
             try:
                 text = answer(server, number % QUESTIONS, lambda: progress.update("x"))
                 outcomes.append(text == expected[number % QUESTIONS] or f"answer {number} changed")
@@ -73,8 +73,11 @@ def run(model, flags, memory, count, seed=0):
             one.start()
         try:
             for _ in range(count):
+                if len(server.status()["machines"]) < 3:  # it takes a node back only when it is idle
+                    gate.clear()
+                    until(lambda: (now := server.status())["state"] == "ready" and len(now["machines"]) == 3)
+                gate.set()
                 time.sleep(rng.uniform(0.2, 1.2))
-                assert len(server.status()["machines"]) == 3, server.log()[-3000:]
                 restarts, began = server.status()["restarts"], time.monotonic()
                 kind, node = strike(server, rng)
                 until(lambda: server.status()["restarts"] > restarts)  # noqa: B023
@@ -89,6 +92,7 @@ def run(model, flags, memory, count, seed=0):
                 pauses.append(time.monotonic() - began)
         finally:
             ending.set()
+            gate.set()
             for one in clients:
                 one.join()
     assert all(one is True for one in outcomes), Counter(outcomes)
