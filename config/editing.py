@@ -72,6 +72,8 @@ class SettingsFile:
     def remove(self, group: str, name: str) -> None:
         if self.find(group, name) is not None:
             del self.document[group][name]
+            if not self.document[group]:
+                del self.document[group]
 
     def checked(self) -> Settings:
         """The server's settings, with the models and profiles as they now stand here. Raises ConfigError."""

@@ -67,11 +67,13 @@ class Catalog:
         fetch: Callable[[str], Path] = hub.fetch,
         *,
         companions: bool = False,
+        downloaded: bool = False,
         nodes: Nodes | None = None,
     ) -> None:
         """Reads, and if need be downloads, every checkpoint that the settings name. Raises ConfigError.
 
         With `companions`, it also downloads what nobody named: towers, and the drafters that go with a model.
+        With `downloaded`, it also serves what is in the Hugging Face cache.
         """
         self.settings, self._budget, self._fetch, self._companions = settings, budget, fetch, companions
         self.nodes = nodes or Nodes(settings, patient=False)
@@ -89,7 +91,7 @@ class Catalog:
         self._checkpoints: dict[Path, tuple[Stamp, Checkpoint | str]] = {}  # or what is wrong with it
 
         self._places: dict[str, Path] = {}  # of each entry, as it was found
-        self._downloads = Downloads(settings.home) if settings.serve_downloaded else None
+        self._downloads = Downloads(settings.home) if downloaded and settings.serve_downloaded else None
         self.downloaded: dict[str, Download] = {}  # that nothing names. They come with the first rescan
 
         self._finder = Finder(settings.model_dir)
@@ -105,7 +107,8 @@ class Catalog:
         self._found = discover_all(settings.model_dir)
         self._unasked: str | None = None  # the default model's drafter
         sections = self._sections()
-        self._alone = len(sections) == 1 and not settings.model_dir
+        # A model that is named alone may take all the memory. One that is only downloaded does not count.
+        self._alone = next(iter(sections)) if len(sections) == 1 and not settings.model_dir else None
         for name, section in sections.items():
             self._add_named(name, section)
         self._add_discovered(None)
@@ -441,7 +444,7 @@ class Catalog:
         def make(drafters: dict[str, Path]) -> Entry:
             own = options.model_copy(update={"draft_model": tuple(drafters)})
             return make_entry(
-                name, checkpoint, files, own, drafters, self._budget, self._alone, origin, self.nodes
+                name, checkpoint, files, own, drafters, self._budget, name == self._alone, origin, self.nodes
             )
 
         entry = make(drafters)
@@ -508,6 +511,8 @@ class Catalog:
         self._served[served.name] = served
 
     def _profile_base(self, name: str, model: str | None) -> Served:
+        if model and not self.downloaded and not self._lookup(model):
+            self._add_downloaded(self, ())  # at the start, they are otherwise left to the first rescan
         try:
             return self.resolve(model)
         except ApiError as error:

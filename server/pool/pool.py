@@ -61,7 +61,7 @@ class Pool:
         self._more_room = more_room() if settings.memory_bytes is None else "raise memory_bytes"
         self.nodes = Nodes(settings)
         self.nodes.check()
-        catalog = Catalog(settings, self.budget, fetch, companions=True, nodes=self.nodes)
+        catalog = Catalog(settings, self.budget, fetch, companions=True, downloaded=True, nodes=self.nodes)
         self.nodes.stop_waiting()
         self._rescanner = Rescanner(catalog, self._adopt)
         self._reloads: set[asyncio.Task[None]] = set()

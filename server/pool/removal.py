@@ -133,6 +133,7 @@ def plan_removal(name: str, settings: Settings, path: Path | None = None) -> Rem
         nbytes, delete = sum(512 * file.lstat().st_blocks for file in files), partial(_remove_own, whole)
     sections = (settings, *settings.models.values())
     used = {settings.model, *section_labels(settings), *(one for own in sections for one in own.draft_model)}
+    used |= {profile.model for profile in settings.profiles.values()}
     if {name, str(path), locations.model_id(name)} & used:
         notes.append("The settings name it, so the next start will want it again.")
     return Removal(name, path, nbytes, notes, delete)

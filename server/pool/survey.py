@@ -18,7 +18,7 @@ class Survey(Catalog):
         self.nodes = Nodes(settings, patient=False)
         self.nodes.survey()
         try:
-            super().__init__(settings, self.budget, hub.fetch, nodes=self.nodes)
+            super().__init__(settings, self.budget, hub.fetch, downloaded=True, nodes=self.nodes)
         except ConfigError as error:
             if not self.missing and not self.mistakes:  # or it may only be a profile of such a model
                 self.mistakes.append(str(error))

@@ -45,3 +45,12 @@ def test_llama_cpps_preset_is_never_written(tmp_path):
     (preset := tmp_path / "models.ini").write_text(f"[a]\nmodel = {write_gguf(tmp_path / 'a.gguf')}\n")
     with pytest.raises(ConfigError, match="paceline config import"):
         SettingsFile(load_settings({}, preset, {}))
+
+
+def test_the_last_section_can_be_removed(tmp_path):
+    (path := tmp_path / "paceline.toml").write_text("port = 1  # mine\n\n[models.a]\ntop_k = 1\n")
+    file = SettingsFile(load_settings({}, path, {}))
+    file.remove("models", "a")
+    assert file.checked().models == {}
+    file.save()
+    assert path.read_text().strip() == "port = 1  # mine"

@@ -80,6 +80,12 @@ def test_pull_then_use_then_remove(server, tiny):
     listed = run(server, "ps", "--url", server.url).stdout.splitlines()
     assert [line.split()[0] for line in listed] == ["name", "tiny-llama", "owner/model"]
 
+    assert server.http.put("/admin/api/profiles/new", json={"model": "owner/model"}).status_code == 200
+    assert (
+        run(server, "models", "--model-dir", server.root / "mine").returncode == 0
+    )  # and so would the next start
+    server.http.delete("/admin/api/profiles/new")
+
     assert "It is kept" in run(server, "rm", "owner/model", stdin="n\n").stdout and "owner/model" in names(
         server
     )
