@@ -92,6 +92,7 @@ class Ended:
     reason: FinishReason
     stop: str | None = None  # the stop string that ended it
     choice: int = 0
+    looped: bool = False  # the loop guard ended it, and the reason is "length"
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ class Timings:
     rounds: int
     resumes: int
     skipped_n: int
+    looped: bool = False  # the loop guard ended a choice
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,14 @@ def make_plan(served: Served, request: ChatRequest, *, fit: bool = True) -> Plan
     hidden = (vocabulary.control - {*shown.values()}) | frozenset(stops)
     by_id = {id: text for text, id in markers.items()}
     rules = ReadRules(
-        vocabulary=vocabulary, hidden=hidden, markers=by_id, turn=turn, calls=calls, stop=request.stop
+        vocabulary=vocabulary,
+        hidden=hidden,
+        markers=by_id,
+        turn=turn,
+        calls=calls,
+        stop=request.stop,
+        # Who ignores the end token wants an exact length, so only their own word turns the guard on.
+        loop_guard=bool((request.options if request.ignore_eos else options).loop_guard),
     )
     return Plan(model, prompts, rules, work, images)
 

@@ -8,6 +8,7 @@ import secrets
 from dataclasses import dataclass, field
 
 from paceline.server.chat.events import Arguments, CallBegun, Ended, Piece, Reasoning, Text
+from paceline.server.chat.loops import LoopGuard
 from paceline.server.chat.prompt import Prompt
 from paceline.server.chat.stops import Stops
 from paceline.server.chat.tools.cursor import TextCursor
@@ -25,6 +26,7 @@ class ReadRules:
     turn: Format = field(default_factory=Format)
     calls: CallRules | None = None
     stop: tuple[str, ...] = ()
+    loop_guard: bool = False
 
 
 class Reader:
@@ -40,11 +42,18 @@ class Reader:
         )
         self._pieces: list[Piece] = []
         self._calls = 0
+        self._guard = LoopGuard(rules.vocabulary.data) if rules.loop_guard else None
+        self._looped = False
         self.reasoning_tokens = 0
 
     @property
     def satisfied(self) -> bool:
-        """Further tokens would add nothing: a stop string came, or the one call allowed is complete."""
+        """Further tokens would add nothing."""
+        return self._complete or self._looped
+
+    @property
+    def _complete(self) -> bool:
+        """A stop string came, or the one call allowed is whole."""
         return self._stops.hit is not None or self._parser.satisfied
 
     def feed(self, token: int) -> None:
@@ -54,13 +63,15 @@ class Reader:
             self._cursor.add(text, token=token in self._rules.markers)
             self._parser.advance()
         self.reasoning_tokens += thinking or self._parser.thinking
+        if self._guard and not self._complete and self._guard.stuck_after(token):
+            self._looped = True
 
     def finish(self, *, cut: bool) -> Ended:
-        self._cursor.ended, self._cursor.cut = True, cut and not self.satisfied
+        self._cursor.ended, self._cursor.cut = True, (cut or self._looped) and not self._complete
         self._parser.advance()
         self._add(Text(self._stops.flush()))
         if self._cursor.cut and self._stops.hit is None:
-            return Ended("length")
+            return Ended("length", looped=self._looped)
         return Ended("tool_calls" if self._calls else "stop", self._stops.hit)
 
     def take(self) -> list[Piece]:

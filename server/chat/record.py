@@ -33,6 +33,7 @@ class Record:
     rounds: int = 0
     drafters: defaultdict[str, Drafting] = field(default_factory=lambda: defaultdict(Drafting))
     resumes: int = 0
+    looped: bool = False  # the loop guard ended a choice
     received_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None  # when a worker took it
     first_token_at: float | None = None
@@ -82,6 +83,7 @@ class Record:
             rounds=self.rounds,
             resumes=self.resumes,
             skipped_n=self.skipped_tokens,
+            looped=self.looped,
         )
         return Done(usage, timings)
 

@@ -19,7 +19,7 @@ from paceline.server.chat.request import ChatRequest, Message, layered
 log = logging.getLogger(__name__)
 
 _UNRECORDED = {"system_prompt", "stop", "seed"}  # the first is a message; training has its own of the others
-_UNRECORDED |= {"sparse_prefill", "sparse_prefill_keep", "sparse_prefill_threshold"}
+_UNRECORDED |= {"loop_guard", "sparse_prefill", "sparse_prefill_keep", "sparse_prefill_threshold"}
 _writing = threading.Lock()
 _failed: set[Path] = set()  # warned about once
 

@@ -1,6 +1,7 @@
 """One request's choices, run on a leased worker and read into events."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from contextlib import aclosing
@@ -17,6 +18,8 @@ from paceline.server.chat.record import Record
 from paceline.server.chat.request import ChatRequest
 from paceline.server.formats.description import JSON
 from paceline.server.pool import Lease, Resumed
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -84,6 +87,9 @@ class Run:
         self._pieces(reader, index)
         record.reasoning_tokens += reader.reasoning_tokens
         record.engine = self._lease.ready.engine
+        if ended.looped:
+            record.looped = True
+            log.info("The loop guard ended an answer of %s that was repeating itself", record.name)
         if index == 0:
             record.outcome = ended.reason
         self._emit(replace(ended, choice=index))

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, StrictBool
 from paceline.config.settings import Defaults
 from paceline.server.api.ollama.common import LoadingBody
 from paceline.server.api.openai.chat_body import ROLES, FunctionTool, ToolCall, as_text
+from paceline.server.api.openai.common import LOOP_GUARD
 from paceline.server.api.relay import SingleBody, invalid
 from paceline.server.api.skipping import warn_skipped
 from paceline.server.api.thinking import Effort, ThinkingFields
@@ -46,6 +47,7 @@ class AnswerBody(ThinkingFields, LoadingBody):
     think: StrictBool | Effort | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    loop_guard: bool | None = Field(None, description=LOOP_GUARD)
 
     @property
     def empty(self) -> bool:
@@ -58,7 +60,7 @@ class AnswerBody(ThinkingFields, LoadingBody):
         return replace(
             base,
             schema=schema if self.format else None,
-            options=layered(base.options, self.thinking_options()),
+            options=layered(base.options, self.thinking_options(), Defaults(loop_guard=self.loop_guard)),
             top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
             template_kwargs=self.template_kwargs(),
         )

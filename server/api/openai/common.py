@@ -18,6 +18,8 @@ from paceline.server.errors import ApiError
 Json = dict[str, Any]
 ChoiceEvent = ev.Piece | ev.Scored | ev.Ended | ev.Waiting
 
+LOOP_GUARD = "End an answer that is stuck in a loop, as if by its token limit, with `timings.looped` true."
+
 
 class StreamOptions(Body):
     include_usage: bool = False
@@ -53,6 +55,7 @@ class GenerationBody(Body):
     stop: str | list[str] = Field(default_factory=list)
     n: int = Field(1, ge=1)
     ignore_eos: bool = False
+    loop_guard: bool | None = Field(None, description=LOOP_GUARD)
     cache_prompt: bool = Field(True, description="False neither reads nor feeds the prefix cache.")
     sparse_prefill: bool | None = Field(
         None,
@@ -86,6 +89,7 @@ class GenerationBody(Body):
             repeat_last_n=self.repeat_last_n,
             max_tokens=None if limit in (None, -1) else max(limit, 1),
             priority=self.priority,
+            loop_guard=self.loop_guard,
             sparse_prefill=self.sparse_prefill,
             sparse_prefill_keep=self.sparse_prefill_keep,
             sparse_prefill_threshold=self.sparse_prefill_threshold,
