@@ -15,6 +15,7 @@ from paceline import __version__
 COMMANDS = [
     "serve",
     "chat",
+    "launch",
     "pull",
     "models",
     "ps",

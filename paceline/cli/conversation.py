@@ -111,6 +111,8 @@ def _summary(reply: Reply) -> str:
         parts.append(f"{reply.output_tokens / timings['rounds']:.1f} a round")
     if resumes := timings.get("resumes"):
         parts.append(f"resumed after {resumes} crash{'es' * (resumes > 1)}")
-    if reply.finish_reason == "length":
+    if timings.get("looped"):
+        parts.append("stopped because it was repeating itself")
+    elif reply.finish_reason == "length":
         parts.append("cut off by max_tokens or the context")
     return f"[{', '.join(parts)}]"

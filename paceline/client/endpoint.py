@@ -70,7 +70,7 @@ class Reply:
 class Endpoint:
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self.url = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-        self.model = model
+        self.api_key, self.model = api_key, model
         try:
             parts = urlsplit(self.url)
             self.port = parts.port

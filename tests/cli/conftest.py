@@ -10,6 +10,15 @@ from huggingface_hub import constants
 
 from paceline.cli import main
 from tests.support.hub import mock_hub, point_at
+from tests.support.server import serve
+
+
+@pytest.fixture(scope="session")
+def polite(tiny):
+    """A running server, with the key `secret`."""
+    model = tiny.scripted("<think>\nA greeting.\n</think>\n\nGood day!", name="polite")
+    with serve("--model", model, "--api-key", "secret") as running:
+        yield running
 
 
 @pytest.fixture

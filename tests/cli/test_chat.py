@@ -16,40 +16,35 @@ import pytest
 from paceline.cli.private import private_server
 from paceline.client.endpoint import Endpoint
 from paceline.server.pool import hub
-from tests.support.server import TIMEOUT_S, serve
+from tests.support.replay import PLAIN_TEMPLATE, replay_server, served
+from tests.support.server import TIMEOUT_S
 
 ANSWER = "<think>\nA greeting.\n</think>\n\nGood day!"
 
 
-@pytest.fixture(scope="module")
-def server(tiny):
-    with serve("--model", tiny.scripted(ANSWER, name="polite"), "--api-key", "secret") as running:
-        yield running
-
-
-def test_it_finds_the_running_server_and_prints_only_the_answer(paceline, server, monkeypatch):
-    monkeypatch.setenv("PACELINE_PORT", server.url.rpartition(":")[2])
+def test_it_finds_the_running_server_and_prints_only_the_answer(paceline, polite, monkeypatch):
+    monkeypatch.setenv("PACELINE_PORT", polite.url.rpartition(":")[2])
     result = paceline("chat", "--api-key", "secret", stdin="Hello")
     assert (result.status, result.out) == (0, "Good day!\n")
     assert "A greeting." in result.err and "tokens/s" in result.err and "Starting" not in result.err
 
 
-def test_mistakes_are_named(paceline, server):
-    assert "API key is missing" in paceline("chat", "--url", server.url, "Hi").err
-    unknown = paceline("chat", "--url", server.url, "--api-key", "secret", "--model", "rude", "Hi")
+def test_mistakes_are_named(paceline, polite):
+    assert "API key is missing" in paceline("chat", "--url", polite.url, "Hi").err
+    unknown = paceline("chat", "--url", polite.url, "--api-key", "secret", "--model", "rude", "Hi")
     assert unknown.status == 2 and "Available: polite" in unknown.err
-    assert "prompt is empty" in paceline("chat", "--url", server.url).err
-    assert "do not apply" in paceline("chat", "--url", server.url, "--quantize", "4", "Hi").err
+    assert "prompt is empty" in paceline("chat", "--url", polite.url).err
+    assert "do not apply" in paceline("chat", "--url", polite.url, "--quantize", "4", "Hi").err
 
 
-def test_turns_are_remembered_until_cleared(paceline, server, monkeypatch):
+def test_turns_are_remembered_until_cleared(paceline, polite, monkeypatch):
     sent, ask = [], Endpoint.ask
     monkeypatch.setattr(
         Endpoint, "ask", lambda self, body, watch: sent.append(body) or ask(self, body, watch)
     )
     typed = iter(["One", "/think on", "/etc/hosts", "/clear", "Three", "/exit"])
     monkeypatch.setattr("builtins.input", lambda _: next(typed))
-    result = paceline("chat", "--url", server.url, "--api-key", "secret", "--system", "Be kind", tty=True)
+    result = paceline("chat", "--url", polite.url, "--api-key", "secret", "--system", "Be kind", tty=True)
     assert result.status == 0
     assert [[message["content"] for message in body["messages"]] for body in sent] == [
         ["Be kind", "One"],
@@ -57,6 +52,17 @@ def test_turns_are_remembered_until_cleared(paceline, server, monkeypatch):
         ["Be kind", "Three"],
     ]
     assert "chat_template_kwargs" not in sent[0] and sent[1]["chat_template_kwargs"]["enable_thinking"]
+
+
+def test_a_loop_is_ended_and_named_unless_the_guard_is_off(paceline, home):
+    loop = "I think that the answer is the same as before. " * 60
+    with replay_server() as replay:
+        replay.pool.add(served(home, "stuck", PLAIN_TEMPLATE))
+        replay.pool.says(loop, width=64)
+        guarded = paceline("chat", "--url", replay.url, "Hi")
+        free = paceline("chat", "--url", replay.url, "--no-loop-guard", "Hi")
+    assert "repeating itself" in guarded.err and len(guarded.out) < len(loop)
+    assert "repeating itself" not in free.err and free.out == loop + "\n"
 
 
 def test_a_conversation_with_its_own_server_survives_ctrl_c(home, tiny):
@@ -136,7 +142,7 @@ def test_a_profile_of_the_default_model_shapes_a_private_chat(paceline, home, ti
     assert result.status == 0 and "[2 tokens" in result.err
 
 
-def test_the_health_check_needs_no_key_and_fails_without_a_server(server):
+def test_the_health_check_needs_no_key_and_fails_without_a_server(polite):
     script = Path(__file__).parents[2] / "docker" / "healthcheck.py"
 
     def status(port):
@@ -144,7 +150,7 @@ def test_the_health_check_needs_no_key_and_fails_without_a_server(server):
             [sys.executable, script], env=os.environ | {"PACELINE_PORT": str(port)}
         ).returncode
 
-    assert status(server.url.rpartition(":")[2]) == 0
+    assert status(polite.url.rpartition(":")[2]) == 0
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         assert status(silent.getsockname()[1]) == 1
