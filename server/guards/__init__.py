@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.config.settings import Settings
 from paceline.server.errors import ApiError
-from paceline.server.guards.access import Access, is_admin
+from paceline.server.guards.access import Access
 from paceline.server.guards.body import read_body, replay
 
 
@@ -46,7 +46,7 @@ class Guards:
         try:
             if error := self._access.check_caller(scope["path"], headers, client[0] if client else ""):
                 raise error
-            body = await read_body(headers, receive, self._limits, admin=is_admin(scope["path"]))
+            body = await read_body(scope["path"], headers, receive, self._limits)
             receive = replay(body, receive)
         except ApiError as refusal:
             await self._respond(scope["path"], refusal)(scope, receive, send)

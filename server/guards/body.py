@@ -9,11 +9,13 @@ from starlette.types import Message, Receive
 
 from paceline.config.settings import Limits
 from paceline.server.errors import ApiError
+from paceline.server.guards.access import is_admin
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1 as signed bytes
 _OTHER = bytes(set(range(256)) - set(b'[]{}",:'))
 _PIECE_CHARS = 2**16
 _ADMIN_BYTES = 2**16  # their bodies are a few settings, and are validated on the event loop
+_CONVERSATIONS = ("/admin/api/chat", "/admin/api/markdown")  # these are read in a thread, like the API's
 
 
 class Shape:
@@ -54,12 +56,12 @@ class Shape:
                 raise ApiError(400, problem, code="limit_exceeded")
 
 
-async def read_body(headers: Headers, receive: Receive, limits: Limits, *, admin: bool) -> bytes:
+async def read_body(path: str, headers: Headers, receive: Receive, limits: Limits) -> bytes:
     def check_size(size: int) -> None:
         if size > limits.body_bytes:
             message = f"The request body is over the limit of {limits.body_bytes} bytes (limits.body_bytes)"
             raise ApiError(413, message, code="request_too_large")
-        if admin and size > _ADMIN_BYTES:
+        if size > _ADMIN_BYTES and is_admin(path) and path not in _CONVERSATIONS:
             message = f"The request body is over the admin routes' limit of {_ADMIN_BYTES} bytes"
             raise ApiError(413, message, code="request_too_large")
 
