@@ -10,6 +10,7 @@ import copy
 import logging
 import os
 import secrets
+import shutil
 import signal
 import time
 from datetime import UTC, datetime
@@ -20,6 +21,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Struct
 
+from paceline.client.accuracy.advice import GIVE_DATA, RUN_AGAIN, START_AFRESH
 from paceline.client.accuracy.results import Summary, read_summary
 from paceline.client.child import Child
 from paceline.client.errors import EvalError
@@ -60,6 +62,13 @@ async def _listening(url: str) -> bool:
     return True
 
 
+def _delete(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
+        shutil.rmtree(folder)
+
+
 class Jobs:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -69,6 +78,7 @@ class Jobs:
         self._queue: list[tuple[Job, str]] = []  # with the URL at which this server was reached
         self._worker: asyncio.Task[None] | None = None
         self._child: Child | None = None
+        self._current: Job | None = None  # whose process may still write, even if it is cancelled
         self._pace: tuple[float, int] | None = None  # when the running job first showed progress; how much
         self._summaries: dict[Path, tuple[int, Summary]] = {}  # by file, with the time of its last change
 
@@ -130,6 +140,18 @@ class Jobs:
         if running and self._child:
             await self._child.stop()
 
+    async def remove(self, job: Job) -> None:
+        folder = self._root / job.id
+        if job is self._current:
+            raise EvalError("The job is still saving its answers. Try again in a moment")
+        del self.all[job.id]  # first, so that nobody resumes it meanwhile
+        try:
+            await asyncio.to_thread(_delete, folder)
+        except OSError as error:
+            self.all[job.id] = job
+            raise EvalError(f"{printable(folder)} cannot be deleted: {error.strerror}") from None
+        self._summaries = {path: one for path, one in list(self._summaries.items()) if path.parent != folder}
+
     async def close(self) -> None:
         await self._interrupt_all()
         if self._worker:
@@ -151,12 +173,13 @@ class Jobs:
     async def _work(self) -> None:
         while self._queue:
             job, url = self._queue.pop(0)
-            self._pace = None
+            self._pace, self._current = None, job
             self._set(job, "running")
             try:
                 error = await self._run(job, url)
             except OSError as failure:
                 error = f"it could not be started: {failure}"
+            self._current = None
             if job.state == "running":
                 self._set(job, "failed" if error else "done", error)
 
@@ -200,6 +223,17 @@ class Jobs:
             found[path] = self._summaries[path][1]
         return found
 
+    def _reworded(self, error: str) -> str:
+        """The command's advice names flags, which a job does not have."""
+        for advice, instead in {
+            GIVE_DATA: f"To use a copy that you have, put it in {printable(self.data_folder)}, and choose it"
+            " as a new job's data.",
+            RUN_AGAIN: "The answers so far are saved, and the job can be resumed.",
+            START_AFRESH: "Add a new job to start again.",
+        }.items():
+            error = error.replace(advice, instead)
+        return error
+
     async def status(self, job: Job) -> dict[str, Any]:
         job = copy.copy(job)  # so that a state such as "done" is never newer than the results beside it
         results = await asyncio.to_thread(self.results, job)
@@ -210,6 +244,7 @@ class Jobs:
             if answered > before:
                 remaining_s = round((time.monotonic() - since) / (answered - before) * (planned - answered))
         return msgspec.structs.asdict(job) | {
+            "error": job.error and self._reworded(job.error),
             "answered": answered,
             "planned": planned,  # 0 until the data is loaded
             "remaining_s": remaining_s,

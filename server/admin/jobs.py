@@ -98,7 +98,11 @@ async def add_job(request: Request, new: NewJob, url: OwnUrl) -> dict[str, Any]:
 
     state, jobs = request.app.state, await _jobs(request)
     files = await asyncio.to_thread(jobs.data_files)
-    model = state.pool.resolve(new.model_id).name
+    served = state.pool.resolve(new.model_id)
+    if served.task != "chat":
+        message = f"{served.name} writes no answers, so it cannot take a benchmark. Choose a chat model"
+        raise ApiError(400, message, code="model_not_supported", param="model_id")
+    model = served.name
     names = (
         [f"{k}={v}" for k, v in new.benchmarks.items()]
         if isinstance(new.benchmarks, dict)
@@ -155,6 +159,19 @@ async def resume_job(request: Request, id: str, url: OwnUrl) -> dict[str, Any]:
         raise ApiError(409, f"The job is already {job.state}", code="job_active")
     jobs.enqueue(job, url)
     return await jobs.status(job)
+
+
+@router.post("/{id}/remove")
+async def remove_job(request: Request, id: str) -> dict[str, str]:
+    """Deletes a job that is neither queued nor running, with its answers."""
+    job = _job(jobs := await _jobs(request), id)
+    if job.state in ("queued", "running"):
+        raise ApiError(409, f"The job is {job.state}. Cancel it before you remove it", code="job_active")
+    try:
+        await jobs.remove(job)
+    except ConfigError as error:
+        raise ApiError(409, str(error), code="not_removable") from None
+    return {"removed": id}
 
 
 @router.get("/{id}/results/{file}")

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from paceline.client.accuracy.advice import START_AFRESH
 from paceline.client.accuracy.question import Question
 from paceline.client.errors import EvalError
 from paceline.client.intervals import wilson
@@ -99,26 +100,27 @@ class Result(Summary, kw_only=True):
         path = folder / self.filename
         if not path.exists():
             return
-        advice = "Choose another --output, or add --restart to discard it."
         try:
             content = path.read_bytes()
             if (found := msgspec.json.decode(content, type=_Versioned).format_version) != FORMAT_VERSION:
                 raise ValueError(f"its format version is {found}, not {FORMAT_VERSION}")
             saved = msgspec.json.decode(content, type=Result)
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            raise EvalError(f"cannot resume from {path}: {error}. {advice}") from None
+            raise EvalError(f"cannot resume from {path}: {error}. {START_AFRESH}") from None
         kept = [answer for answer in saved.questions if answer.outcome != "error"]  # those are asked again
         if not kept:
             return
         for key, value in self.settings.items():
             if saved.settings.get(key) != value:
                 raise EvalError(
-                    f"{path} was made with {key} {saved.settings.get(key)}, not {value}. {advice}"
+                    f"{path} was made with {key} {saved.settings.get(key)}, not {value}. {START_AFRESH}"
                 )
         asked = {(question.id, question.prompt, question.expected) for question in sample}
         if strays := sum((answer.id, answer.question, answer.expected) not in asked for answer in kept):
             cause = "a larger --limit or other data"
-            raise EvalError(f"{path} holds {strays} answers outside this sample, from {cause}. {advice}")
+            raise EvalError(
+                f"{path} holds {strays} answers outside this sample, from {cause}. {START_AFRESH}"
+            )
         self.questions, self.turns, self.time_s = kept, saved.turns, saved.time_s
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 
+from paceline.client.accuracy.advice import RUN_AGAIN
 from paceline.client.accuracy.question import Benchmark, Question, Verdict
 from paceline.client.accuracy.results import Answer, Outcome, Result
 from paceline.client.endpoint import Body, Endpoint, Reply
@@ -89,7 +90,7 @@ class Sheet:
         except RequestError as error:
             self._errors += 1
             if error.status not in REFUSALS or self._errors >= MOST_ERRORS_IN_A_ROW:
-                raise EvalError(f"{error}\nThe answers so far are saved; the same command resumes.") from None
+                raise EvalError(f"{error}\n{RUN_AGAIN}") from None
             reply, verdict, outcome = Reply(), Verdict(None, detail=str(error)), "error"
         else:
             self._errors = 0

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 
+from paceline.client.accuracy.advice import GIVE_DATA
 from paceline.client.accuracy.fields import INDEXED, read_rows
 from paceline.client.accuracy.folders import data_files
 from paceline.client.errors import EvalError
@@ -85,7 +86,7 @@ class Source:
 
 def _unavailable(what: str, error: Exception) -> EvalError:
     reason = str(error).strip().partition("\n")[0] or type(error).__name__
-    return EvalError(f"cannot download {what}: {reason}\nTo use a copy that you have, give it with --data.")
+    return EvalError(f"cannot download {what}: {reason}\n{GIVE_DATA}")
 
 
 def with_mmlu_subject(path: Path) -> Iterator[Row]:

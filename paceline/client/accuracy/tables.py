@@ -16,7 +16,9 @@ def _table(labels: Sequence[str], numbers: Sequence[str]) -> Table:
 
 
 def _names(result: Result) -> list[str]:
-    return [result.model_id, result.benchmark, "on" if result.thinking else "off"]
+    asked, seen = ("on" if flag else "off" for flag in (result.thinking, result.thinking_used))
+    thinking = asked if asked == seen or result.total == result.errors else f"{seen} (asked: {asked})"
+    return [result.model_id, result.benchmark, thinking]
 
 
 def comparison(results: Sequence[Result]) -> Table:
