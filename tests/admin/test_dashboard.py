@@ -3,40 +3,12 @@
 import io
 import os
 import re
-import shutil
 import signal
 
-import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-PATIENCE_MS = 60_000
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("there is no Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def page(browser, server):
-    """Fails the test if a script throws, breaks the content policy, or loads anything from elsewhere."""
-    faults = []
-    with browser.new_context(
-        base_url=server.url, http_credentials={"username": "", "password": server.key}
-    ) as context:
-        page = context.new_page()
-        page.set_default_timeout(PATIENCE_MS)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith((server.url, "data:")) or faults.append(sent.url))
-        yield page
-    assert not faults
+QUEUE = "/admin/api/bench/accuracy/queue"
 
 
 def say(page, text):
@@ -44,17 +16,19 @@ def say(page, text):
     page.keyboard.press("Enter")
     card = page.locator(".assistant").last
     expect(card).to_contain_text("tokens/s")
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
     return card
 
 
 def test_a_model_is_pinned_crashes_and_is_unloaded(page, server):
     page.goto("/admin")
-    card = page.locator("#models article", has_text="<b>bold")
+    card = page.locator("#model-cards article", has_text="<b>bold")
     card.get_by_role("button", name="Pin", exact=True).click()
     expect(card.locator(".badge")).to_have_text(["ready", "pinned"])
     card.get_by_role("button", name="Unpin").click()
     expect(card.locator(".badge")).to_have_text(["ready"])
+    card.get_by_role("button", name="Pin", exact=True).dblclick(delay=50)
+    expect(card.locator(".badge")).to_have_text(["ready", "pinned"])
 
     os.kill(server.status("<b>bold")["pid"], signal.SIGABRT)
     expect(card).to_contain_text("Restarts1")
@@ -95,7 +69,6 @@ def test_learning_is_shown(page, server):
     page.goto("/admin")
     for text in ("Training: 40% of the lesson", "Answers kept600", "5.60drafter, 4.25 lookup", "<i>folder"):
         expect(page.locator(".learning")).to_contain_text(text)
-    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_output_and_names_stay_text(page, server):
@@ -134,13 +107,13 @@ def test_chat_shows_thinking_images_and_drafts(page):
     expect(drafted).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
 
     page.get_by_role("link", name="Overview").click()
-    model = page.locator("#models article", has_text="tiny-hybrid")
+    model = page.locator("#model-cards article", has_text="tiny-hybrid")
     expect(model.locator("tbody")).to_contain_text("lookup")
     expect(model.locator(".governor")).to_be_visible()
 
 
 def test_a_job_is_queued_watched_and_cancelled_on_a_phone(page, server, sums):
-    page.set_viewport_size({"width": 360, "height": 740})
+    page.set_viewport_size({"width": 320, "height": 740})
     page.goto("/admin#benchmarks")
     form = page.locator("#job-form")
     expect(form.get_by_label("humaneval")).to_be_disabled()
@@ -153,21 +126,105 @@ def test_a_job_is_queued_watched_and_cancelled_on_a_phone(page, server, sums):
     form.get_by_role("button").click()
     expect(page.locator("#problem")).to_contain_text("There is no 'gone.json'")
     form.locator("[name=data]").select_option(sums)
-    form.get_by_role("button").click()
+    before = len(server.http.get(QUEUE).json()["jobs"])
+    form.get_by_role("button").dblclick()
     job = page.locator("#jobs article").first
     expect(job).to_contain_text("running")
+    form.get_by_label("Questions each").press("Enter")
+    expect(page.locator("#problem")).to_contain_text("in the queue already")
+    jobs = server.http.get(QUEUE).json()["jobs"]
+    assert len(jobs) == before + 1
+    assert server.http.post(f"{QUEUE}/{jobs[-1]['id']}/remove").status_code == 409
     expect(job.locator("tbody")).to_contain_text("100.0%")
 
-    for name in ("Overview", "Chat", "Benchmarks"):
+    for name in ("Overview", "Models", "Chat", "Benchmarks"):
         page.get_by_role("link", name=name).click()
         if name == "Overview":
             expect(page.locator(".chart", has_text="Throughput").locator("b")).to_have_text(
                 re.compile("[1-9]")
             )
             expect(page.locator(".chart .area").first).to_be_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
     job.get_by_role("button", name="Cancel").click()
     expect(job).to_contain_text("cancelled")
+    job.get_by_role("button", name="Remove").click()
+    assert os.path.isdir(jobs[-1]["folder"])
+    page.get_by_role("dialog").get_by_role("button", name="Remove").click()
+    expect(page.locator(f"[data-key='{jobs[-1]['id']}']")).to_have_count(0)
+    assert not os.path.exists(jobs[-1]["folder"])
+
+
+def altered(page, path, alter):
+    """The page gets the server's answer, as `alter` leaves it."""
+
+    def answer(route):
+        alter(found := route.fetch().json())
+        route.fulfill(json=found)
+
+    page.route(f"**{path}", answer)
+
+
+def test_an_interrupted_job_can_be_cancelled_and_thinking_is_what_the_answers_hold(page):
+    counts = dict.fromkeys(("correct", "cut_off", "unparsed", "errors", "output_tokens", "time_s"), 0)
+    result = counts | {"benchmark": "gsm8k", "file": "f", "total": 2, "accuracy": 0, "interval": [0, 1]}
+    results = [result | {"thinking": True, "thinking_used": used} for used in (False, True)]
+    job = {"id": "j", "model_id": "m", "state": "interrupted", "created": "2026-01-01", "benchmarks": []}
+    altered(page, QUEUE, lambda queue: queue.update(jobs=[job | {"results": results}]))
+    page.goto("/admin#benchmarks")
+    expect(page.locator("#jobs a")).to_have_text(["gsm8k, did not think", "gsm8k, thinking"])
+    with page.expect_request(f"**{QUEUE}/j/cancel"):
+        page.get_by_role("button", name="Cancel").click()
+
+
+def test_only_models_that_answer_are_offered_and_thinking_only_where_it_works(page, server):
+    assert server.status("embedder")["task"] == "embedding"
+
+    def one_thinker(pool):
+        for model in pool["models"]:
+            model["thinks"] &= model["id"] == "tiny-hybrid"
+
+    altered(page, "/admin/api/models", one_thinker)
+    page.goto("/admin")
+    for name, form in (("Benchmarks", page.locator("#job-form")), ("Chat", page.locator("#chat-options"))):
+        page.get_by_role("link", name=name).click()
+        form.get_by_label("Model").select_option("tiny-hybrid")
+        expect(form.get_by_label("Model")).not_to_contain_text("embedder")
+        form.get_by_label("Thinking").select_option("on")
+        form.get_by_label("Model").select_option("<b>bold")
+        expect(form.get_by_label("Thinking")).to_be_disabled()
+        expect(form.get_by_label("Thinking")).not_to_have_value("on")
+
+
+def test_the_overview_says_what_waits_and_folds_unloaded_models_away(page):
+    def crowd(pool):
+        one = pool["models"][0] | {"state": "ready", "pinned": True, "requests": 2}
+        pool["models"] = [one | {"id": pending, "pending": pending} for pending in ("unload", "reload")]
+        pool["models"] += [one | {"id": f"owner/model-{n}", "state": "unloaded"} for n in range(30)]
+
+    altered(page, "/admin/api/models", crowd)
+    page.goto("/admin")
+    shown = page.locator("#model-cards .badge:visible")
+    expect(shown).to_have_text(["waiting to unload", "waiting to reload", "pinned"])
+    expect(page.locator("[data-key=unload]")).to_contain_text("It unloads after its 2 running requests.")
+    page.get_by_text("30 models are not loaded").click()
+    expect(page.locator(".row .badge:visible")).to_have_text(["unloaded"] * 30)
+
+
+def test_a_changed_key_is_named_and_asked_for_once(page):
+    page.clock.install()
+    page.goto("/admin")
+    expect(page.locator("#link")).to_have_text("live")
+    refused = []
+    page.route("**/admin/api/**", lambda route: (refused.append(route), route.fulfill(status=401)))
+    page.clock.fast_forward(1000)
+    expect(page.locator("#offline")).to_contain_text("API key has changed")
+    page.clock.fast_forward(20_000)
+    page.get_by_role("link", name="Models").click()
+    expect(page.locator("#models-page")).to_be_visible()
+    assert len(refused) == 1
+    page.unroute_all()
+    page.get_by_role("button", name="Enter the key").click()
+    expect(page.locator("#link")).to_have_text("live")
 
 
 def test_the_theme_follows_the_system_until_it_is_switched_and_an_outage_shows(page):

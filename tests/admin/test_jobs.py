@@ -1,11 +1,11 @@
 """The accuracy queue."""
 
-import asyncio
-
 import pytest
 
+from paceline.client.accuracy.results import Result
+from paceline.client.accuracy.tables import comparison
 from paceline.config.settings import Settings
-from paceline.server.admin.job_queue import Jobs
+from paceline.server.admin.job_queue import Job, Jobs
 from tests.support.server import until
 
 QUEUE = "/admin/api/bench/accuracy/queue"
@@ -58,6 +58,7 @@ def test_a_job_that_fails_says_why(server, sums):
     ("fields", "status", "message"),
     [
         ({"model_id": "absent"}, 404, "absent"),
+        ({"model_id": "embedder"}, 400, "Choose a chat model"),
         ({"benchmarks": ["gsm"]}, 400, "did you mean gsm8k"),
         ({"benchmarks": []}, 400, "at least one"),
         ({"benchmarks": ["humaneval"]}, 403, "--allow-code-execution"),
@@ -87,7 +88,7 @@ def test_a_job_names_its_data_and_never_a_path(server, sums):
     assert len(server.http.get(QUEUE).json()["jobs"]) == len(before["jobs"])
 
 
-def test_jobs_outlast_the_server_and_wait_to_be_resumed(tmp_path):
+def test_jobs_outlast_the_server_and_wait_to_be_resumed(tmp_path, run_async):
     settings = Settings(home=tmp_path)
 
     async def queue_and_stop():
@@ -96,7 +97,35 @@ def test_jobs_outlast_the_server_and_wait_to_be_resumed(tmp_path):
         await jobs.close()
         return job.id
 
-    id = asyncio.run(queue_and_stop())
+    id = run_async(queue_and_stop())
     (tmp_path / "evals" / "damaged").mkdir()
     (tmp_path / "evals" / "damaged" / "job.json").write_text("{")
     assert [(job.id, job.state) for job in Jobs(settings).all.values()] == [(id, "interrupted")]
+
+    jobs = Jobs(settings)
+    run_async(jobs.cancel(jobs.all[id]))
+    assert Jobs(settings).all[id].state == "cancelled"
+    run_async(jobs.remove(jobs.all[id]))
+    assert not jobs.all and [path.name for path in (tmp_path / "evals").iterdir()] == ["damaged"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "advice"),
+    [
+        ("cannot download x: no\nTo use a copy that you have, give it with --data.", "eval-data, and choose"),
+        ("down\nThe answers so far are saved; the same command resumes.", "the job can be resumed"),
+        ("cannot resume. Choose another --output, or add --restart to discard it.", "Add a new job"),
+    ],
+)
+def test_a_jobs_error_advises_no_flag(tmp_path, run_async, stored, advice):
+    job = Job(id="j", created="", model_id="m", benchmarks=[], thinking="off", flags=[], error=stored)
+    error = run_async(Jobs(Settings(home=tmp_path)).status(job))["error"]
+    assert advice in error and " --" not in error
+
+
+def test_the_commands_table_says_whether_the_model_really_thought():
+    results = [
+        Result(model_id="m", benchmark="b", thinking=True, thinking_used=used, total=1)
+        for used in (False, True)
+    ]
+    assert [cell.plain for cell in comparison(results).columns[2].cells] == ["off (asked: on)", "on"]

@@ -42,7 +42,7 @@ def test_sigterm_interrupts_jobs_and_scores_no_question_that_it_cut_off(tiny, tm
     ids=["signalled with the server", "the server is draining", "a failure of its own"],
 )
 def test_a_job_that_ends_because_its_server_does_is_interrupted(
-    tmp_path, monkeypatch, script, listening, state
+    tmp_path, monkeypatch, script, listening, state, run_async
 ):
     monkeypatch.setattr(job_queue, "PACELINE", ("sh", "-c", script))
 
@@ -56,15 +56,15 @@ def test_a_job_that_ends_because_its_server_does_is_interrupted(
         port.bind(("127.0.0.1", 0))
         if listening:
             port.listen()
-        assert asyncio.run(run(f"http://127.0.0.1:{port.getsockname()[1]}")) == [state] * 2
+        assert run_async(run(f"http://127.0.0.1:{port.getsockname()[1]}")) == [state] * 2
 
 
 @pytest.mark.parametrize(("code", "status"), [("shutdown", 503), ("request_crashed_worker", 500)])
-def test_an_answer_cut_off_by_a_shutdown_is_no_refusal_of_its_question(code, status):
+def test_an_answer_cut_off_by_a_shutdown_is_no_refusal_of_its_question(code, status, run_async):
     stream = "data: " + json.dumps({"error": {"message": "Ended", "code": code}}) + "\n\n"
     endpoint = Endpoint("http://127.0.0.1")
     transport = httpx.MockTransport(lambda _: httpx.Response(200, text=stream))
     endpoint._http = httpx.AsyncClient(base_url=endpoint.url, transport=transport)
     with pytest.raises(RequestError) as raised:
-        asyncio.run(endpoint.ask({"messages": []}))
+        run_async(endpoint.ask({"messages": []}))
     assert raised.value.status == status

@@ -1,28 +1,48 @@
 // Switches pages, and keeps the one in view up to date.
 
-import { complain, refresh } from "./api.js";
+import { complain, lockedOut, refresh, tryKeyAgain } from "./api.js";
 import * as benchmarks from "./benchmarks.js";
 import * as chat from "./chat.js";
 import { $ } from "./dom.js";
+import * as models from "./models.js";
 import * as overview from "./overview.js";
 
-const PAGES = { overview, benchmarks, chat };
+const PAGES = { overview, models, benchmarks, chat };
 const EVERY_MS = 1000;
+const PATIENCE_MS = 10_000;
 let page, timer, busy, again;
+
+function showLink(state, trouble = "") {
+  $("#link").textContent = state;
+  $("#link").className = `badge ${trouble ? "bad" : "good"}`;
+  $("#offline").hidden = !trouble;
+  if ($("#offline span").textContent !== trouble) $("#offline span").textContent = trouble;
+  $("#offline button").hidden = !lockedOut();
+}
 
 async function update() {
   clearTimeout(timer);
   again = busy;
   if (busy || document.hidden) return;
   busy = true;
+  const waiting = "Waiting for the server. If the browser asks for a password, that is the server's API key.";
+  const slow = setTimeout(showLink, PATIENCE_MS, "waiting", waiting);
   let failure;
   await PAGES[page].update().catch((error) => (failure = error));
-  $("#link").textContent = failure ? "offline" : "live";
-  $("#link").className = `badge ${failure ? "bad" : "good"}`;
-  $("#offline").hidden = !failure;
-  if (failure) $("#offline").textContent = `No answer from the server (${failure.message}). Trying again.`;
+  clearTimeout(slow);
   busy = false;
+  if (lockedOut()) return showLink("locked", "The server's API key has changed. Enter the new one as the password.");
+  if (!failure) showLink("live");
+  else if (failure.status) showLink("refused", `The server refused: ${failure.message}`);
+  else showLink("offline", `No answer from the server (${failure.message}). Trying again.`);
   timer = setTimeout(update, again ? 0 : EVERY_MS);
+}
+
+/** By a double click's second half, another button may lie under the pointer, or the same may mean the opposite. */
+function ignoreRepeat(event) {
+  if (event.detail < 2 || !event.target.closest(":is(main, dialog) button")) return;
+  event.preventDefault();
+  event.stopPropagation();
 }
 
 function turn() {
@@ -45,6 +65,8 @@ $("#theme").onclick = () => {
   else localStorage.theme = root.theme;
 };
 $("#problem button").onclick = () => complain("");
+$("#offline button").onclick = tryKeyAgain;
+addEventListener("click", ignoreRepeat, { capture: true });
 addEventListener("refresh", update);
 addEventListener("hashchange", turn);
 document.addEventListener("visibilitychange", update);

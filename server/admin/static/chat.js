@@ -1,21 +1,34 @@
 // A conversation with one model, with its thinking, images, and the text that came from drafts.
 
 import { complain, get, numbers, send } from "./api.js";
-import { $, el, offerModels, render } from "./dom.js";
+import { load, save } from "./chat-store.js";
+import { messagesOf, picture, TurnView } from "./chat-turn.js";
+import { $, el, render } from "./dom.js";
 import { count, millis } from "./format.js";
+import { offerModels } from "./model-state.js";
 
+const LOOPED = "The model kept repeating itself, so its answer was ended. Try other words, or a higher temperature.";
+const CUT_SHORT = "Stopped by a reload of the page.";
 const options = $("#chat-options");
 const composer = $("#composer");
-const log = $("#messages");
-let messages = [];
+const kept = load();
+let turns = kept.turns;
 let images = []; // data URLs, for the next message
-let running = null; // the AbortController of the answer being written
+let leaving = false; // a reload breaks the connection, which is no error
+let running = null; // the turn being answered, and its AbortController
 
 export async function update() {
-  offerModels(options.model, (await get("models")).models);
+  const { models } = await get("models");
+  offerModels(options, models, options.model.value || kept.options.model);
 }
 
-const picture = (url) => el("img", { src: url, alt: "Attached image" });
+function keep() {
+  const chosen = { model: kept.options.model, ...Object.fromEntries(new FormData(options)) };
+  const unanswered = running?.turn.pieces.length === 0 && turns.includes(running.turn) && running.turn;
+  const unsent = unanswered && !composer.text.value ? unanswered : { text: composer.text.value, images };
+  const chat = { turns: turns.filter((turn) => turn !== unanswered), text: unsent.text, images: unsent.images };
+  if (!save({ ...chat, options: chosen })) complain("The browser cannot keep this chat, so a reload will lose it.");
+}
 
 function setImages(urls) {
   images = urls;
@@ -59,77 +72,82 @@ function summary(timings, reason) {
     timings.cache_n && `${count(timings.cache_n)} cached`,
     timings.draft_n && `${(timings.predicted_n / timings.rounds).toFixed(2)} tokens per round`,
     timings.resumes && "resumed after a crash",
-    reason === "length" && "cut off at the limit",
+    reason === "length" && !timings.looped && "cut off at the limit",
   ];
   return parts.filter(Boolean).join(" · ");
 }
 
-/** Streams an answer into `card`, and its text into `said`. */
-async function answer(conversation, card, said) {
-  const texts = { reasoning_content: el("p.text"), content: el("p.text.answer") };
-  const thinking = el("details.thinking", { open: true, hidden: true }, el("summary", {}, "Thinking"), texts.reasoning_content);
-  const footer = el("p.muted", {}, "…");
-  card.append(thinking, texts.content, footer);
+/** Streams the last turn's answer into it, and into its view. */
+async function answer(turn, view, signal) {
   const body = {
     model: options.model.value,
-    messages: conversation,
+    messages: turns.flatMap(messagesOf),
     stream: true,
     stream_options: { mark_drafts: true },
+    loop_guard: true,
     ...numbers(options, "temperature", "max_tokens"),
     ...(options.thinking.value && { enable_thinking: options.thinking.value === "on" }),
   };
-  try {
-    for await (const chunk of chunks(await send("chat", body, running.signal))) {
-      if (chunk.error) throw new Error(chunk.error.message);
-      const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-      const { delta, drafted, finish_reason } = chunk.choices[0];
-      for (const key of Object.keys(texts).filter((key) => delta[key])) {
-        texts[key].append(drafted ? el("span.drafted", {}, delta[key]) : delta[key]);
-        said[key] = (said[key] ?? "") + delta[key];
-      }
-      thinking.hidden = !said.reasoning_content;
-      if (chunk.timings) footer.textContent = summary(chunk.timings, finish_reason);
-      if (following) log.scrollTop = log.scrollHeight;
+  for await (const chunk of chunks(await send("chat", { body, signal }))) {
+    if (chunk.error) throw new Error(chunk.error.message);
+    const { delta, drafted, finish_reason } = chunk.choices[0];
+    for (const field of ["reasoning_content", "content"].filter((field) => delta[field])) {
+      const piece = [field, delta[field], Boolean(drafted)];
+      const last = turn.pieces.at(-1);
+      if (last?.[0] === field && last[2] === piece[2]) last[1] += piece[1];
+      else turn.pieces.push(piece);
+      view.add(piece);
     }
-  } catch (error) {
-    if (error.name === "AbortError") footer.textContent = "Stopped.";
-    else footer.replaceWith(el("p.note.bad", {}, error.message));
-    return error.name === "AbortError";
+    if (chunk.timings) turn.footer = summary(chunk.timings, finish_reason);
+    if (chunk.timings?.looped) turn.warning = LOOPED;
   }
-  return true;
+}
+
+function setRunning(now) {
+  running = now;
+  composer.send.disabled = Boolean(now);
+  composer.stop.hidden = !now;
+  keep();
+}
+
+function showOptions(shown) {
+  options.more.ariaExpanded = String(shown);
 }
 
 composer.onsubmit = async (event) => {
   event.preventDefault();
-  if (running) return running.abort();
-  const [text, attached, history] = [composer.text.value, images, messages];
-  if (!(text.trim() || attached.length) || !options.reportValidity()) return;
-  const parts = [...attached.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const asked = { role: "user", content: attached.length ? parts : text };
-  const said = { role: "assistant", content: "" };
-  const card = el("article.card.assistant");
-  log.append(el("article.card.user", {}, el("div.images", {}, attached.map(picture)), el("p.text", {}, text)), card);
-  log.scrollTop = log.scrollHeight;
+  const turn = { text: composer.text.value, images, pieces: [], footer: CUT_SHORT };
+  if (running || !(turn.text.trim() || images.length)) return;
+  showOptions(!options.checkValidity());
+  if (!options.reportValidity()) return;
+  complain("");
+  turns.push(turn);
+  const [view, controller] = [new TurnView(turn), new AbortController()];
   composer.text.value = "";
   setImages([]);
-
-  running = new AbortController();
-  composer.send.textContent = "Stop";
-  if (await answer([...history, asked], card, said)) {
-    history.push(asked, said);
-  } else if (!composer.text.value && !images.length) {
-    // A refused message would make every later one fail too, so it goes back to be changed.
-    composer.text.value = text;
-    setImages(attached);
-  }
-  running = null;
-  composer.send.textContent = "Send";
+  setRunning({ turn, controller });
+  await answer(turn, view, controller.signal).catch((error) => {
+    if (controller.signal.aborted) turn.footer = "Stopped.";
+    else if (!leaving) turn.error = error.message;
+  });
+  if (turn.pieces.length) view.end(turn);
+  else if (turns.includes(turn)) takeBack(turn, view, controller.signal.aborted || leaving);
+  setRunning(null);
 };
+
+/** A turn with no answer leaves the conversation: a refused message would make every later one fail too. */
+function takeBack(turn, view, stopped) {
+  turns.pop();
+  view.remove();
+  composer.text.value = [turn.text, composer.text.value].filter(Boolean).join("\n\n");
+  setImages([...turn.images, ...images]);
+  if (!stopped) complain(turn.error ?? "The model ended its answer without writing anything.");
+}
 
 composer.text.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!running) composer.requestSubmit();
+  composer.requestSubmit();
 };
 composer.text.onpaste = (event) => attach(event.clipboardData.files);
 composer.attach.onclick = () => composer.files.click();
@@ -137,8 +155,25 @@ composer.files.onchange = () => {
   attach(composer.files.files);
   composer.files.value = "";
 };
+composer.stop.onclick = () => running?.controller.abort();
 composer.clear.onclick = () => {
-  running?.abort();
-  messages = [];
-  log.replaceChildren();
+  running?.controller.abort();
+  turns = [];
+  $("#messages").replaceChildren();
+  keep();
 };
+options.more.onclick = () => showOptions(options.more.ariaExpanded !== "true");
+options.onsubmit = (event) => event.preventDefault();
+addEventListener("beforeunload", () => {
+  leaving = true;
+  setTimeout(() => (leaving = false), 1000); // a download, for one, does not leave the page
+});
+addEventListener("pagehide", keep);
+// A phone may discard a hidden tab without another event.
+document.addEventListener("visibilitychange", () => document.hidden && keep());
+
+for (const name of ["thinking", "temperature", "max_tokens"]) options[name].value = kept.options[name] ?? "";
+options.drafts.checked = "drafts" in kept.options;
+composer.text.value = kept.text;
+setImages(kept.images);
+for (const turn of turns) new TurnView(turn).end(turn);

@@ -45,8 +45,8 @@ function morph(old, fresh) {
 
 const TONES = {
   good: ["ready", "running", "done"],
-  warn: ["loading", "restarting", "unloading", "interrupted"],
-  bad: ["backoff", "failed"],
+  warn: ["loading", "restarting", "unloading", "waiting to unload", "waiting to reload", "interrupted", "too large"],
+  bad: ["backoff", "failed", "damaged", "cannot be served"],
 };
 
 export function badge(state) {
@@ -63,11 +63,4 @@ export function table(headings, rows) {
   const row = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
   const body = el("tbody", {}, rows.map((cells) => row("td", cells)));
   return el("div.scroll", {}, el("table", {}, el("thead", {}, row("th", headings)), body));
-}
-
-export function offerModels(select, models) {
-  const names = models.flatMap((model) => model.names);
-  const chosen = select.value || models.find((model) => model.state === "ready")?.id;
-  render(select, names.map((name) => el("option", { value: name }, name)));
-  if (names.includes(chosen) && select.value !== chosen) select.value = chosen;
 }

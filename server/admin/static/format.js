@@ -4,9 +4,13 @@ export const count = (value) => Math.round(value).toLocaleString("en");
 export const short = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 1 });
 export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
 export const millis = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
-export const bytes = (size) =>
-  size < 2 ** 30 ? `${Math.round(size / 2 ** 20)} MiB` : `${(size / 2 ** 30).toFixed(1)} GiB`;
+export const plural = (number, thing) => `${count(number)} ${thing}${number === 1 ? "" : "s"}`;
 export const moment = (iso) => new Date(iso).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
+export function bytes(size) {
+  if (size && size < 2 ** 20) return `${Math.ceil(size / 2 ** 10)} KiB`;
+  return size < 2 ** 30 ? `${Math.round(size / 2 ** 20)} MiB` : `${(size / 2 ** 30).toFixed(1)} GiB`;
+}
 
 export function duration(seconds) {
   const minutes = Math.floor(seconds / 60);

@@ -1,12 +1,14 @@
 // Live charts, the models, and their crash reports.
 
-import { action, get } from "./api.js";
+import { action, get, modelPath } from "./api.js";
 import { chart } from "./chart.js";
-import { $, badge, el, facts, render, table } from "./dom.js";
+import { $, el, facts, render, table } from "./dom.js";
 import { bytes, count, duration, millis, moment, percent, short } from "./format.js";
 import { learning } from "./learning.js";
+import { isLoaded, stateBadges, waitingNote } from "./model-state.js";
 
 const KEPT_S = 900;
+const FEW = 4; // unloaded models, which need no folding away
 const NONE = ["–", "no recent request"];
 const CHARTS = [
   {
@@ -58,11 +60,13 @@ export async function update() {
   [stats, fetchedAt] = [fresh, Date.now()];
   drawCharts();
 
-  const empty = el("p.card.muted", {}, "No models. Start the server with --model or --model-dir.");
-  const cards = models.length ? models.map(modelCard) : [empty];
-  render($("#models"), nodes.length ? [...cards, nodesCard(nodes)] : cards);
+  const empty = el("p.card.muted", {}, "No models yet. ", el("a", { href: "#models" }, "Download one."));
+  const resting = models.filter((model) => model.state === "unloaded" && !model.error);
+  const cards = models.filter((model) => !resting.includes(model)).map(modelCard);
+  const others = [resting.length > 0 && restingCard(resting), nodes.length > 0 && nodesCard(nodes)];
+  render($("#model-cards"), [...(models.length ? cards : [empty]), ...others.filter(Boolean)]);
 
-  const latest = models.map((model) => model.last_crash).join();
+  const latest = models.flatMap((model) => model.last_crash ?? []).join();
   if (latest !== crashesAsOf) {
     const { crashes } = await get("crashes");
     render($("#crashes"), crashes.length ? crashes.map(crashCard) : [el("p.card.muted", {}, "None.")]);
@@ -86,10 +90,34 @@ function drawCharts() {
   ]);
 }
 
+function controls(model) {
+  const act = (label, verb) => action(label, `${modelPath(model.id)}/${verb}`);
+  if (model.pending === "unload") return null;
+  return el(
+    "div.actions",
+    {},
+    isLoaded(model) ? act("Unload", "unload") : act("Load", "load"),
+    model.pinned ? act("Unpin", "unpin") : act("Pin", "pin"),
+    Object.keys(model.quarantine).length > 0 && act("Lift quarantine", "lift-quarantine"),
+  );
+}
+
+function restingCard(models) {
+  const row = (model) =>
+    el(
+      "article.row",
+      { "data-key": model.id },
+      el("header", {}, el("h2", {}, model.id), stateBadges(model), el("span.muted", {}, `would take ${bytes(model.memory.total)}`)),
+      controls(model),
+    );
+  if (models.length <= FEW) return el("div.card.rows", { "data-key": "/resting" }, models.map(row));
+  const summary = el("summary", {}, `${models.length} models are not loaded. Each loads when it is asked for.`);
+  return el("details.card.rows", { "data-key": "/resting" }, summary, models.map(row));
+}
+
 function modelCard(model) {
   const own = stats.models[model.id];
-  const loaded = !["unloaded", "failed"].includes(model.state);
-  const act = (label, verb) => action(label, `models/${encodeURIComponent(model.id)}/${verb}`);
+  const loaded = isLoaded(model);
   const drafters = Object.entries(own?.drafters ?? {}).map(([name, drafter]) => [
     name,
     drafter.tokens_per_round.toFixed(2),
@@ -99,19 +127,8 @@ function modelCard(model) {
   return el(
     "article.card",
     { "data-key": model.id },
-    el(
-      "header",
-      {},
-      el("h2", {}, model.id),
-      el("span", {}, badge(model.state), " ", model.pinned && badge("pinned")),
-      el(
-        "div.actions",
-        {},
-        loaded ? act("Unload", "unload") : act("Load", "load"),
-        model.pinned ? act("Unpin", "unpin") : act("Pin", "pin"),
-        Object.keys(model.quarantine).length > 0 && act("Lift quarantine", "lift-quarantine"),
-      ),
-    ),
+    el("header", {}, el("h2", {}, model.id), stateBadges(model), controls(model)),
+    waitingNote(model),
     facts({
       Stage: loaded && model.state !== "ready" ? model.stage : null,
       Engine: model.engine,
