@@ -85,7 +85,7 @@ def _parse(text: str, path: Path) -> Settings:
     return _validate(_respell(data, path), _File(path), path.absolute().parent)
 
 
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)), None)
 
 
@@ -187,14 +187,18 @@ def _unknown(key: list[str], value: object) -> str:
     if key[0] in _NAMED and isinstance(value, dict):
         return f'unknown key; quote a name that holds a dot: [{key[0]}."{key[1]}.{key[2]}"]'
     kind = (_GROUPS | _NAMED).get(key[0], Settings)
-    problem = f"unknown key; the nearest is {nearest(key[-1].lower(), kind.model_fields)}"
     places: dict[str, type[Section]] = {
         "above the first section": Settings,
         "in [models.NAME]": ModelSettings,
     }
     places |= {f"in [{group}]": other for group, other in _GROUPS.items()}
     place = next((where for where, other in places.items() if key[-1] in other.model_fields), None)
-    return f"{problem}, and {key[-1]} belongs {place}" if place else problem
+    if place:
+        return f"{key[-1]} belongs {place}"
+    close = nearest(key[-1].lower(), kind.model_fields)
+    return (
+        f"unknown key; the nearest is {close}" if close else "unknown key; docs/configuration.md lists them"
+    )
 
 
 def _merge(upper: Settings, lower: Settings) -> Settings:

@@ -113,7 +113,7 @@ def _locate(name: str, settings: Settings) -> tuple[str, Path]:
     with suppress(ConfigError):
         if path := hub.find(location) or hub_parts.find(location, settings.home):
             return location, path
-    close = nearest(name, ours, cutoff=0.6)
+    close = nearest(name, ours)
     hint = f"; the nearest is {close}" if close else ". `paceline models` lists them"
     raise NoSuchModel(f"There is no model {name[:200]!r} on this machine{hint}")
 

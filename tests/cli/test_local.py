@@ -18,7 +18,7 @@ def cache(home, monkeypatch, tiny):
     published = {"owner/model": tiny.qwen3, "owner/drafter": tiny.dflash(tiny.qwen3)}
     fetched = []
 
-    def download(hub_id):
+    def download(hub_id, progress=None):
         if hub_id not in published:
             raise hub.ConfigError(f"Cannot download {hub_id}")
         fetched.append(hub_id)

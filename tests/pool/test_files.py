@@ -159,7 +159,9 @@ def test_a_folder_keeps_its_name_when_a_namesake_comes_or_goes(tiny, tmp_path):
 def test_a_named_model_goes_and_returns_with_its_aliases_and_profiles(tiny, tmp_path):
     folder = shutil.copytree(tiny.llama, tmp_path / "files")
     models = {"m": {"path": str(folder), "aliases": ["alias"]}}
-    pool = Pool(Settings(home=tmp_path, models=models, profiles={"voice": {"model": "alias"}}))
+    pool = Pool(
+        Settings(serve_downloaded=False, home=tmp_path, models=models, profiles={"voice": {"model": "alias"}})
+    )
     entry, pool.started = pool.catalog.entries["m"], True
     folder.rename(tmp_path / "away")
     asyncio.run(pool.refresh(entry))
