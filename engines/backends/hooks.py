@@ -18,7 +18,13 @@ def intercept(module: Module, hook: Callable[..., Any], method: str = "__call__"
     kind = type(module)
     call = MethodType(getattr(kind, method), module)
     members = {method: lambda _, *args, **kwargs: hook(call, *args, **kwargs), "__module__": kind.__module__}
-    module.__class__ = type(kind.__name__, (kind,), members)
+    module.__class__ = type(kind.__name__, (kind,), members | {"_hooked": True})
+
+
+def unhooked(module: Module) -> Callable[..., Any]:
+    """The module's call as its library wrote it."""
+    kind: Any = next(base for base in type(module).__mro__ if "_hooked" not in vars(base))
+    return MethodType(kind.__call__, module)
 
 
 @contextmanager

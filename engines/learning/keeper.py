@@ -164,7 +164,8 @@ class Keeper:
         request, state, course = sequence.request, sequence.state, self._course
         private = not request.reuse or request.images or sequence.prompt.skipped
         whole = state is not None and state.length >= len(sequence.tokens) - 1
-        if self._shelf is None or private or not whole or len(sequence.answer) < 2:
+        # An adapter's answers would teach the drafter another model.
+        if self._shelf is None or private or request.adapter or not whole or len(sequence.answer) < 2:
             return
         taps, context = (course.taps, course.context) if course and course.trains else ((), LEAD)
         size = len(sequence.prompt.tokens)

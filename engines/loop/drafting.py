@@ -194,7 +194,7 @@ class Drafting:
             report.rounds += 1
             report.drafted += event.drafted
             report.accepted += event.accepted
-        if not self._openings:
+        if not self._openings or trial.sequence.request.adapter:  # no drafter was made for an adapter
             return
         own = [draft for draft in trial.sequence.row.drafts if not draft.groups]
         right = {draft.source: draft.tokens[0] == event.tokens[0] for draft in own}

@@ -176,6 +176,7 @@ def load_engine(
         mmproj=Path(spec.mmproj) if spec.mmproj else None,
         bits=spec.quantize,
         kv_bits=spec.kv_bits,
+        adapters=spec.adapters,
         part=leader.part if leader else None,
         progress=progress,
         warn=warn,

@@ -1,7 +1,8 @@
 """A loaded model with all that its requests share."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -38,6 +39,8 @@ class LoadedModel:
     keeper: "Keeper | None" = None  # with `learn`
     token_s: float = 0.05  # to prefill a token, as last measured
     remember: Callable[[], None] = lambda: None  # saves what the governor has learnt
+    # By adapter. Each writes in its own way, so another's answers would mislead lookup.
+    adapted_answers: dict[str, Answers] = field(default_factory=lambda: defaultdict(Answers))
 
     @property
     def path(self) -> Path:

@@ -1,5 +1,6 @@
 """A prompt with its images expanded: its tokens, their positions, and their keys in the prefix cache."""
 
+import hashlib
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -13,12 +14,21 @@ from paceline.engines.loop.errors import RequestError
 from paceline.engines.messages import Request
 from paceline.engines.models.base import Feed
 from paceline.engines.models.decoder import ImageError, ImageFile
+from paceline.engines.models.lora.rows import Adapter
 from paceline.engines.models.state import ModelState
 from paceline.engines.models.target import Target
 from paceline.engines.models.tower import Rows
 from paceline.engines.models.vision import Layout, Vision
 
 Keys = npt.NDArray[np.int64]
+
+
+def keys_under(adapter: Adapter | None, keys: Keys) -> Keys:
+    """Prefixes that differ in their first key share nothing, so that one holds the adapter's digest."""
+    if adapter is None:
+        return keys
+    digest = hashlib.blake2b(adapter.digest + keys[:1].tobytes(), digest_size=8).digest()
+    return np.concatenate([np.array([-1 - (int.from_bytes(digest) >> 1)], np.int64), keys[1:]])
 
 
 @dataclass
@@ -36,6 +46,9 @@ class Prompt:
     ) -> None:
         """`images` are the request's own, as `Arrival` has laid them out."""
         self._target = target
+        self.adapter = None if request.adapter is None else target.adapters.get(request.adapter)
+        if request.adapter is not None and self.adapter is None:
+            raise RequestError(f"This model has no adapter named {request.adapter}.")
         self.tokens = request.prompt
         self.marks = list(request.marks)
         self.shift = 0  # a later token's position minus its index: an image takes fewer positions than tokens
@@ -55,6 +68,7 @@ class Prompt:
             self._thin(np.concatenate([np.arange(*span, dtype=np.int32) for span in self.kept]))
         for placed in self._placed:  # negative, so no text can have the same key
             self.keys[placed.start : placed.end] = -1 - (int.from_bytes(placed.file.digest[:8]) >> 1)
+        self.keys = keys_under(self.adapter, self.keys)
 
     def _thin(self, places: npt.NDArray[np.int32]) -> None:
         """From the first gap on, a key also holds its place, so no prompt that is read whole can match it."""
@@ -188,7 +202,8 @@ class Prompt:
             feed.grid = mx.array(np.concatenate([self._grid[:, start:end], after], axis=1))
         for placed in self._placed:
             if placed.start < end and start < placed.end:
-                self._show(placed, feed, start, vision)
+                with self._target.current.adapters.only(self.adapter):  # for the text's embeddings
+                    self._show(placed, feed, start, vision)
         return feed
 
     def _show(self, placed: _Placed, feed: Feed, start: int, vision: Vision) -> None:

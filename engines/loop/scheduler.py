@@ -315,6 +315,7 @@ class Scheduler:
             sequence.marks = [mark for mark in marks if done < mark < len(sequence.tokens)]
         else:
             sequence.state = SequenceState(engine.target, engine.drafters)
+        sequence.state.target.adapter = sequence.prompt.adapter
         sequence.cached = sequence.state.length
         if not sequence.started:
             sequence.started = True
@@ -337,7 +338,9 @@ class Scheduler:
             session.begin(sequence.tokens, sequence.prompt.last_marks, reuse=reuse)
         if engine.answers is not None and sequence.lookup is None:
             shares = sequence.request.reuse and not engine.spec.deterministic
-            sequence.lookup = Lookup(sequence.tokens, engine.answers if shares else None)
+            adapter = sequence.request.adapter
+            answers = engine.answers if adapter is None else engine.adapted_answers[adapter]
+            sequence.lookup = Lookup(sequence.tokens, answers if shares else None)
         if len(sequence.tokens) - sequence.cached > _WORTH_SAVING or sequence.snapshots:
             self._save(sequence, keep=False)
 

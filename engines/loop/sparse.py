@@ -17,6 +17,7 @@ from paceline.config.features import Feature
 from paceline.engines.loop.errors import RequestError
 from paceline.engines.loop.importance import Scores, importance
 from paceline.engines.loop.model import LoadedModel
+from paceline.engines.loop.prompt import keys_under
 from paceline.engines.messages import Event, Notice, Request, Spans, Sparse
 
 CHUNK = 32  # tokens that are kept or skipped together
@@ -86,7 +87,10 @@ class Choosing:
         if not 0 <= min(request.prompt, default=-1) <= max(request.prompt) < engine.target.vocab_size:
             return request  # to be refused
         cache = engine.cache if request.reuse else None
-        cached = cache.probe_resumable(np.array(request.prompt, np.int64)) if cache else 0
+        adapter = engine.target.adapters.get(request.adapter or "")
+        cached = (
+            cache.probe_resumable(keys_under(adapter, np.array(request.prompt, np.int64))) if cache else 0
+        )
         free = _free(size, (*sparse.whole, (0, 1), (size - self._ending, size)))
         skippable = free[cached // CHUNK :].any() and sparse.keep < 1 and size < engine.spec.max_context
         if request.images or request.score_prompt or size - cached < sparse.threshold or not skippable:

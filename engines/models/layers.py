@@ -11,6 +11,7 @@ from paceline.engines.backends.hooks import intercept
 from paceline.engines.backends.protocol import Heads, KeyValues, RowMap, Rows
 from paceline.engines.models.anatomy import LayerParts, first_array
 from paceline.engines.models.base import join, rows_of
+from paceline.engines.models.lora.rows import Take, changes
 from paceline.engines.models.slots import Current, Pass, Slot
 from paceline.engines.models.state import OpaqueState
 
@@ -43,7 +44,13 @@ class TargetLayer:
         if self.new_trial is not None:
             self._own = lambda x: call(x, *args[1:], **kwargs)
         fused = None if now.heard is not None and self.heads else self.fused  # it would hide its queries
-        result = call(*args, **kwargs) if fused is None else fused(args[0])
+        if fused is None:
+            result = call(*args, **kwargs)
+        elif self._current.adapters.change(self.module):
+            compute = partial(self._run_some, now, call, args, kwargs)
+            result = self._current.adapters.apart(args[0], partial(changes, self.module), compute)
+        else:
+            result = fused(args[0])
         if (watch := self._current.watch) is not None:
             result = watch(result) if isinstance(result, mx.array) else (watch(result[0]), *result[1:])
         if any(self._number in feed.additions for feed in now.feeds):
@@ -54,6 +61,29 @@ class TargetLayer:
             rows = cast(mx.array, first_array(result)).reshape(-1, self.width)
             now.taps[self._number] = rows_of(rows, 0, now.rows.positions.size)  # Gemma 3n's first stream
         return result
+
+    def _run_some(
+        self,
+        now: Pass,
+        call: Callable[..., mx.array],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        adapted: bool,
+        members: Sequence[int],
+        take: Take,
+    ) -> mx.array:
+        """A fused block knows no adapter. The other rows stay on it, so that their bits stay the same."""
+        self._current.now = some = now.of_some(members)
+
+        def own(value: Any) -> Any:
+            return some.rows.positions if value is now.rows.positions else take(value)
+
+        try:
+            if adapted:
+                return call(*map(own, args), **{name: own(value) for name, value in kwargs.items()})
+            return cast(RowMap, self.fused)(take(args[0]))
+        finally:
+            self._current.now = now
 
     def _add(self, now: Pass, x: mx.array) -> mx.array:
         blank = [mx.zeros((feed.tokens.size, self.width), x.dtype) for feed in now.feeds]

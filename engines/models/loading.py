@@ -1,6 +1,6 @@
 """From a checkpoint to a target."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -13,10 +13,11 @@ from paceline.config.errors import CheckpointError
 from paceline.config.packing import KvBits, kv_settings
 from paceline.engines.backends.protocol import Backend, Module, Running
 from paceline.engines.backends.stock.block import widen_experts
-from paceline.engines.messages import loading_layer
+from paceline.engines.messages import AdapterSpec, loading_layer
 from paceline.engines.models.anatomy import dissect, holds_experts, layers_of
 from paceline.engines.models.base import Ends, LoadError, tensors
 from paceline.engines.models.fitting import fit
+from paceline.engines.models.lora.loading import AdapterLoader
 from paceline.engines.models.quantize import quantize
 from paceline.engines.models.source import LIBRARY_ERRORS, Source, open_source
 from paceline.engines.models.target import Target
@@ -110,6 +111,7 @@ def load_target(
     mmproj: Path | None = None,
     bits: int | None = None,
     kv_bits: KvBits = None,
+    adapters: Sequence[AdapterSpec] = (),
     images: bool = True,  # a draft model takes none
     part: "Callable[[Source], Part] | None" = None,  # for one machine of several
     progress: Say = _ignore,
@@ -142,10 +144,15 @@ def load_target(
         with running():
             source.settle_positions()
             anatomy = dissect(source)
-        target = Target(source, anatomy, backend, running, kv_bits)
+        loader = AdapterLoader(source, anatomy, backend)
+        loader.load(adapters, progress)
+        target = Target(source, anatomy, backend, running, kv_bits, loader.rows)
+        target.adapters = loader.adapters
         fit(target, warn)
     if target.packed and anatomy.width:
         target.fuse(progress)
+    loader.check(target, warn)
+    weight_bytes += sum(adapter.nbytes for adapter in target.adapters.values())
     attends = target.dense or any(slot.attends and target.packed for slot in target.slots)
     if kv_bits is not None and not attends and not source.part:
         warn(f"{kv_settings(kv_bits)} has no effect: this architecture keeps no plain keys and values")

@@ -5,6 +5,7 @@ it, and the layer then takes all their rows at once. So its weights are read onc
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
@@ -38,8 +39,12 @@ def meet_at(linears: Sequence[Module]) -> None:
         intercept(linear, partial(meet, place))
 
 
-def in_lockstep(jobs: Sequence[Callable[[], mx.array]], resume: Callable[[int], None]) -> list[mx.array]:
-    """`resume` is told which job is about to go on."""
+def in_lockstep(
+    jobs: Sequence[Callable[[], mx.array]],
+    resume: Callable[[int], None],
+    sharing: Callable[[dict[int, int]], AbstractContextManager[None]],
+) -> list[mx.array]:
+    """`resume` is told which job is about to go on, and `sharing` how many rows each gives to a layer."""
     forwards = [_Forward(job) for job in jobs]
 
     def advance(index: int, *given: mx.array) -> _Arrival | mx.array:
@@ -52,7 +57,8 @@ def in_lockstep(jobs: Sequence[Callable[[], mx.array]], resume: Callable[[int], 
         while waiting := {index: one for index, one in enumerate(reached) if isinstance(one, _Arrival)}:
             first = min(waiting.values(), key=lambda one: one.place)
             met = {index: one.x for index, one in waiting.items() if one.place == first.place}
-            y, start = first.call(join([x.reshape(-1, x.shape[-1]) for x in met.values()])), 0
+            with sharing({index: x.size // x.shape[-1] for index, x in met.items()}):
+                y, start = first.call(join([x.reshape(-1, x.shape[-1]) for x in met.values()])), 0
             for index, x in met.items():
                 end = start + x.size // x.shape[-1]
                 reached[index] = advance(index, y[start:end].reshape(*x.shape[:-1], -1))

@@ -15,7 +15,7 @@ import mlx.core as mx
 from paceline.engines.backends.hooks import intercept
 from paceline.engines.backends.protocol import Rows, Span
 from paceline.engines.backends.stock.gpu import traced
-from paceline.engines.models.anatomy import MixerParts, first_array, leaves, members
+from paceline.engines.models.anatomy import MixerParts, children, first_array, leaves, members
 from paceline.engines.models.base import Feed, join
 from paceline.engines.models.slots import Current, DenseCache, Pass, Slot, Window
 from paceline.engines.models.stack import Advance, Padding, Stack, with_arrays
@@ -61,6 +61,8 @@ class Mixer:
         self._names = list(inspect.signature(type(parts.module).__call__).parameters)[1:]
         self._masks = [name for name in self._names if name.endswith("mask")]
         self._given: list[mx.array] | None = None  # while it runs on one sequence: what its `inputs` give
+        ends = {id(linear) for linear in (*parts.inputs, parts.output)}
+        self._inner = [child for child in children(parts.module) if id(child) not in ends]
         self.wrapped = False
         self.takes_offset = False  # it has been handed a first position, from which it counts
         self._traced: Callable[..., Any] | None = None
@@ -115,6 +117,8 @@ class Mixer:
         return y if self._parts.output is None else self._parts.output(y)
 
     def _takes_a_stack(self, arguments: dict[str, Any], x: mx.array | None) -> bool:
+        if (adapters := self._current.adapters).runs and any(map(adapters.change, self._inner)):
+            return False
         return all(value is None or value is x or value is self._slots[0] for value in arguments.values())
 
     def _on_stack(self, now: Pass, padding: Padding, advance: Advance) -> mx.array:
@@ -164,7 +168,8 @@ class Mixer:
             given |= dict.fromkeys(self._masks[:1], padding.mask)
         self._given = projected
         try:
-            return call(**given)
+            with self._current.adapters.only(None):  # a replay may fall into any sequence's turn
+                return call(**given)
         finally:
             self._given = cache.lengths = None
 
@@ -203,6 +208,7 @@ class Mixer:
             given[masks[0]] = cache.mask(size, window, span.is_causal(window))
         self._given = [own(one) for one in projected]
         try:
-            return call(**given)
+            with self._current.adapters.only(feed.state.adapter):
+                return call(**given)
         finally:
             self._given = None

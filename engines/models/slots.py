@@ -6,6 +6,7 @@ slot's `offset` is every row's position. For keys and values it hands back ticke
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
@@ -13,7 +14,8 @@ import mlx.core as mx
 from paceline.config.packing import KvBits
 from paceline.engines.backends.protocol import Backend, Heads, KeyValues, Rows
 from paceline.engines.backends.stock.attention import StockKeyValues, visible
-from paceline.engines.models.base import Feed, Heard, Trip
+from paceline.engines.models.base import Feed, Heard, Trip, join, rows_of
+from paceline.engines.models.lora.rows import RowAdapters, Run
 from paceline.engines.models.stack import Padding
 from paceline.engines.models.state import AttentionState, LayerState, OpaqueState
 
@@ -33,6 +35,24 @@ class Pass:
     heard: list[Heard] | None = None  # filled, if somebody wants to know what attention is given
     trip: Trip = field(default_factory=Trip)
 
+    @property
+    def runs(self) -> list[Run]:
+        return [(feed.state.adapter, feed.tokens.size) for feed in self.feeds]
+
+    def of_some(self, members: Sequence[int]) -> "Pass":
+        """For a layer that is given only those feeds."""
+        if len(members) == len(self.feeds):
+            return self
+        if (key := ("some", *members)) not in self.rows.memo:
+            spans = [self.rows.spans[index] for index in members]
+            starts = accumulate((span.size for span in spans), initial=0)
+            rows = Rows(
+                [one._replace(start=at) for one, at in zip(spans, starts, strict=False)], self.rows.axes
+            )
+            rows.positions = join([rows_of(self.rows.positions, span.start, span.size) for span in spans])
+            self.rows.memo[key] = Pass([self.feeds[index] for index in members], rows, self.packed)
+        return cast(Pass, self.rows.memo[key])
+
 
 class Current:
     """The pass under way, which every stand-in reads. Between passes the library's modules are themselves."""
@@ -41,6 +61,9 @@ class Current:
     watch: Callable[[mx.array], mx.array] | None = (
         None  # at load: sees each layer's rows, and may change them
     )
+
+    def __init__(self, adapters: RowAdapters | None = None) -> None:
+        self.adapters = adapters or RowAdapters()
 
     def get(self) -> Pass:
         assert self.now is not None

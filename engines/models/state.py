@@ -15,6 +15,7 @@ import numpy as np
 from paceline.config.footprint import WINDOW_STEP
 from paceline.engines.backends.protocol import KeyValues, Running
 from paceline.engines.models import opaque
+from paceline.engines.models.lora.rows import Adapter
 from paceline.engines.models.stack import Stack
 
 Piece = Sequence[mx.array]  # some tokens' entries in several layers; each array's first axis is the token
@@ -103,6 +104,7 @@ class ModelState:
     def __init__(self, layers: dict[int, LayerState], window: int, running: Running) -> None:
         """`window` is the widest of the sliding layers, which all begin at one token."""
         self.length = 0
+        self.adapter: Adapter | None = None  # with which all its tokens are computed
         self.start = 0  # the first token that the sliding layers hold
         self.layers, self._window, self._running = layers, window, running
         attending = [layer for layer in layers.values() if isinstance(layer, AttentionState)]

@@ -5,9 +5,9 @@ them outside its layers' modules runs once for each sequence instead, in `lockst
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -21,6 +21,8 @@ from paceline.engines.models.anatomy import ROWS_AN_EXPERT, Anatomy, leaves
 from paceline.engines.models.base import FINAL, Feed, Heard, Output, Trip, join, rows_of
 from paceline.engines.models.layers import TargetLayer
 from paceline.engines.models.lockstep import in_lockstep, meet, meet_at
+from paceline.engines.models.lora.hooks import around_fusing
+from paceline.engines.models.lora.rows import Adapter, RowAdapters, changes
 from paceline.engines.models.mixers import Mixer, map_caches
 from paceline.engines.models.slots import Current, DenseCache, Pass, Slot, attention, matmul_with_tickets
 from paceline.engines.models.source import Source
@@ -54,7 +56,13 @@ def _may_stack(feed: Feed) -> bool:
 
 class Target:
     def __init__(
-        self, source: Source, anatomy: Anatomy, backend: Backend, running: Running, kv_bits: KvBits
+        self,
+        source: Source,
+        anatomy: Anatomy,
+        backend: Backend,
+        running: Running,
+        kv_bits: KvBits,
+        row_adapters: RowAdapters | None = None,
     ) -> None:
         self.backend, self._source, self._running, self._used = backend, source, running, anatomy.used
         self.vocab_size = anatomy.vocab_size
@@ -70,10 +78,12 @@ class Target:
         self.lockstep = False  # those runs share their linear layers
         self.dense: list[int] = []  # the caches whose keys we hold for them. The others are opaque
         self.stacking = False  # recurrent layers run once for all the sequences that decode
+        self.adapters: Mapping[str, Adapter] = {}
+        self.mixes_adapters = True  # if not, a packed pass holds the rows of only one
         self.sorted_rows = anatomy.sorted_rows
         self._linears = anatomy.linears
 
-        self.current = current = Current()
+        self.current = current = Current(row_adapters)
         self.slots = [Slot(i, cache, current, backend, kv_bits) for i, cache in enumerate(anatomy.caches)]
         stand_ins = iter(self.slots)
         self._stand_ins = map_caches(
@@ -189,15 +199,17 @@ class Target:
         heard: list[Heard] | None = None,
     ) -> Output:
         """This machine's share of `forward`."""
-        if self.packed:
+        if self.packed and self.mixes_adapters:
             now = self._begin(feeds, taps)
             now.eager, now.heard, now.trip = eager, heard, trip
             return self._run(now)
-        passes, start = [self._begin([feed], taps) for feed in feeds], 0
-        for now, feed in zip(passes, feeds, strict=True):
+        groups = groupby(feeds, (lambda feed: feed.state.adapter) if self.packed else id)
+        passes, start = [self._begin(list(some), taps) for _, some in groups], 0
+        for now in passes:
+            size = sum(feed.tokens.size for feed in now.feeds)
             if trip.given is not None:
-                now.trip.given = {key: rows_of(x, start, feed.tokens.size) for key, x in trip.given.items()}
-            start += feed.tokens.size
+                now.trip.given = {key: rows_of(x, start, size) for key, x in trip.given.items()}
+            start += size
         outputs = self._in_lockstep(passes) if self.lockstep and len(feeds) > 1 else [*map(self._run, passes)]
         logits = [output.logits for output in outputs if output.logits is not None]
         tapped = {tap: join([output.taps[tap] for output in outputs]) for tap in taps}
@@ -242,12 +254,14 @@ class Target:
         if self.stacking and (sizes := [feed.tokens.size for feed in takewhile(_may_stack, feeds)]):
             now.stacked, gpu = Padding(sizes), self.backend.gpu
             now.traced = len(sizes) == start and gpu is not None and gpu.traces(start)
+            now.traced &= not any(feed.state.adapter for feed in feeds)
         return now
 
     @contextmanager
     def _seams(self, rows: Rows) -> Iterator[None]:
         def rope(x: mx.array, dims: int, *, offset: object, **rest: Any) -> mx.array:
-            return self.backend.rotate(x, rope_of(dims, **rest), rows)
+            now = self.current.now  # a layer may be running only some of the rows
+            return self.backend.rotate(x, rope_of(dims, **rest), now.rows if now else rows)
 
         with self._running():
             name = "scaled_dot_product_attention"
@@ -261,7 +275,7 @@ class Target:
     def _run(self, now: Pass) -> Output:
         self.current.now = now
         try:
-            with self._seams(now.rows):
+            with self._seams(now.rows), self.current.adapters.using(now.runs):
                 logits = self._together(now) if self.packed else self._alone(now)
         finally:
             self.current.now = None
@@ -269,11 +283,15 @@ class Target:
 
     def _in_lockstep(self, passes: list[Pass]) -> list[Output]:
         def resume(index: int) -> None:
-            self.current.now = passes[index]
+            self.current.now, adapters.runs = passes[index], runs[index]
 
+        def sharing(counts: dict[int, int]) -> AbstractContextManager[None]:
+            return adapters.using([(runs[index][0][0], count) for index, count in counts.items()])
+
+        adapters, runs = self.current.adapters, [now.runs for now in passes]
         try:
-            with self._seams(passes[0].rows):
-                logits = in_lockstep([partial(self._alone, one) for one in passes], resume)
+            with self._seams(passes[0].rows), adapters.only(None):
+                logits = in_lockstep([partial(self._alone, one) for one in passes], resume, sharing)
         finally:
             self.current.now = None
         return list(map(self._output, passes, logits))
@@ -301,7 +319,8 @@ class Target:
 
         def step(size: int) -> mx.array:
             caches, now.trip = map_caches(self._stand_ins, own), Trip(now.trip.given, length)
-            return self._source.forward(feed.tokens[None, :size], caches, grid[:, :, :size], now.trip)
+            with self.current.adapters.only(feed.state.adapter):
+                return self._source.forward(feed.tokens[None, :size], caches, grid[:, :, :size], now.trip)
 
         if feed.tentative:
             feed.state.tentatively(list(feed.state.layers.values()), feed.tokens.size, step)
@@ -331,7 +350,12 @@ class Target:
             return call(x)
         now.taps[FINAL], now.narrowed = x.reshape(-1, x.shape[-1]), True
         rows = _wanted(now, x)
-        return call(rows[:, None]) if self.packed else meet(len(self._linears), call, rows[None])
+        if not self.packed:
+            return meet(len(self._linears), call, rows[None])
+        with self.current.adapters.using(
+            [(one.state.adapter, one.wanted) for one in now.feeds if one.wanted]
+        ):
+            return call(rows[:, None])
 
     def fuse(self, progress: Callable[[str], None]) -> None:
         """Offers each layer to the backend, with the arguments that the library gives it in a trial pass."""
@@ -343,7 +367,16 @@ class Target:
         for layer in self._layers:
             layer.new_trial = new_trial
         self._run(trial := new_trial())
-        with self._seams(trial.rows):
+        adapted = [
+            module
+            for layer in self._layers
+            for module in layer.module.modules()
+            if any(changes(module, adapter) for adapter in self.adapters.values())
+        ]
+        with (
+            self._seams(trial.rows),
+            around_fusing(self.current.adapters, adapted, exact=self.backend.gpu is None),
+        ):
             for number, layer in enumerate(self._layers, 1):
                 progress(f"fusing layer {number}")
                 layer.settle(self.backend.fuse(layer))
