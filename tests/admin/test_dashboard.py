@@ -197,7 +197,7 @@ def test_only_models_that_answer_are_offered_and_thinking_only_where_it_works(pa
 
 def test_the_overview_says_what_waits_and_folds_unloaded_models_away(page):
     def crowd(pool):
-        one = pool["models"][0] | {"state": "ready", "pinned": True, "requests": 2}
+        one = pool["models"][0] | {"state": "ready", "pinned": True}
         pool["models"] = [one | {"id": pending, "pending": pending} for pending in ("unload", "reload")]
         pool["models"] += [one | {"id": f"owner/model-{n}", "state": "unloaded"} for n in range(30)]
 
@@ -205,7 +205,7 @@ def test_the_overview_says_what_waits_and_folds_unloaded_models_away(page):
     page.goto("/admin")
     shown = page.locator("#model-cards .badge:visible")
     expect(shown).to_have_text(["waiting to unload", "waiting to reload", "pinned"])
-    expect(page.locator("[data-key=unload]")).to_contain_text("It unloads after its 2 running requests.")
+    expect(page.locator("[data-key=unload]")).to_contain_text("It unloads once its running requests")
     page.get_by_text("30 models are not loaded").click()
     expect(page.locator(".row .badge:visible")).to_have_text(["unloaded"] * 30)
 

@@ -4,7 +4,6 @@ export const count = (value) => Math.round(value).toLocaleString("en");
 export const short = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 1 });
 export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
 export const millis = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
-export const plural = (number, thing) => `${count(number)} ${thing}${number === 1 ? "" : "s"}`;
 export const moment = (iso) => new Date(iso).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
 export function bytes(size) {

@@ -1,7 +1,6 @@
 // A served model's state in words, and the choice of a model to talk to.
 
 import { badge, el, render } from "./dom.js";
-import { plural } from "./format.js";
 
 export const isLoaded = (model) => !["unloaded", "failed"].includes(model.state);
 
@@ -15,8 +14,7 @@ export function stateBadges(model) {
 export function waitingNote(model) {
   if (!model?.pending) return null;
   const what = model.pending === "unload" ? "It unloads" : "The new settings apply";
-  const when = model.requests ? `after its ${plural(model.requests, "running request")}` : "in a moment";
-  return el("p.note.warn", {}, `${what} ${when}.`);
+  return el("p.note.warn", {}, `${what} once its running requests have finished.`);
 }
 
 /** Fills a form's `model` with those that write answers, and offers `thinking` only if the chosen one can. */
