@@ -117,6 +117,8 @@ def describe(record: Record) -> str:
         }
     if record.skipped_tokens:
         fields["skipped"] = record.skipped_tokens
+    if record.looped:
+        fields["looped"] = "true"
     if record.resumes:
         fields["resumes"] = record.resumes
     return "request " + " ".join(f"{key}={value}" for key, value in fields.items())
