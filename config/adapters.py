@@ -56,7 +56,6 @@ class AdapterFolder:
     file: Path
     peft: bool  # its layers have Hugging Face's names, and not those of mlx-lm's modules
     layers: dict[str, Tuned]
-    transposed: bool = False  # the model's own checkpoint holds these layers as [input, output]
     tied: bool = True  # a change of the embedding table also changes a head that shares it
 
 
@@ -99,7 +98,8 @@ def _sizes(name: str, own: dict[Role, Tensor], rank: float, *, peft: bool, dora:
 
 
 def _read_mlx(file: Path, config: dict[str, Any]) -> AdapterFolder:
-    if (kind := config.get("fine_tune_type", "lora")) not in ("lora", "dora"):
+    usual = "dora" if config.get("use_dora") else "lora"  # as mlx-lm said it before it had fine_tune_type
+    if (kind := config.get("fine_tune_type", usual)) not in ("lora", "dora"):
         raise ValueError(f"its fine_tune_type is {kind}, not lora or dora: merge it with mlx_lm.fuse")
     stated = stated if isinstance(stated := config.get("lora_parameters"), dict) else {}
     scale, rank = (_number(stated.get(key), f"lora_parameters.{key}") for key in ("scale", "rank"))
@@ -140,8 +140,7 @@ def _read_peft(file: Path, config: dict[str, Any]) -> AdapterFolder:
             raise ValueError(f"use_dora is not supported on the embedding table {name}")
         divisor = math.sqrt(max(rank, 1)) if config.get("use_rslora") else max(rank, 1)
         layers[name] = Tuned(own, _for_layer(config, "lora_alpha", "alpha_pattern", name) / divisor, sizes)
-    transposed, tied = (bool(config.get(key)) for key in ("fan_in_fan_out", "ensure_weight_tying"))
-    return AdapterFolder(file, True, layers, transposed, tied)
+    return AdapterFolder(file, True, layers, tied=bool(config.get("ensure_weight_tying")))
 
 
 def read_adapter(folder: Path) -> AdapterFolder:

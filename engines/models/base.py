@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 FINAL = -1  # as a tap: the last layer's output after the final norm
 
+Say = Callable[[str], None]  # is given a stage of loading, or a sentence for the user
+
 
 class LoadError(Exception):
     """A checkpoint or a setting is at fault. The message is for the user."""

@@ -145,7 +145,7 @@ def load_target(
             source.settle_positions()
             anatomy = dissect(source)
         loader = AdapterLoader(source, anatomy, backend)
-        loader.load(adapters, progress)
+        loader.load(adapters, progress, warn)
         target = Target(source, anatomy, backend, running, kv_bits, loader.rows)
         target.adapters = loader.adapters
         fit(target, warn)

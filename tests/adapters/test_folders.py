@@ -1,4 +1,6 @@
-"""What is refused before any worker starts."""
+"""What is refused or remarked on for what an adapter's folder holds."""
+
+import json
 
 import numpy as np
 import pytest
@@ -6,7 +8,10 @@ import pytest
 from paceline.config.adapters import adapter_bytes
 from paceline.config.checkpoint import read_checkpoint
 from paceline.config.errors import CheckpointError
-from tests.adapters.writing import save
+from paceline.engines.backends.stock import StockBackend
+from paceline.engines.models.loading import load_target
+from paceline.engines.models.lora.text import unread_text
+from tests.adapters.writing import save, spec
 
 PEFT = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "alora_invocation_tokens": None, "use_qalora": False}
 UP = "base_model.model.model.layers.0.mlp.up_proj"
@@ -50,3 +55,30 @@ def test_a_folder_that_is_no_adapter(tiny, tmp_path):
     for path, reason in ((folder, "pickle"), (tmp_path / "b", "no such"), (tiny.llama, "no adapter_config")):
         with pytest.raises(CheckpointError, match=reason):
             adapter_bytes(path, model)
+
+
+def test_a_tokenizer_or_template_that_differs_is_named(tiny, tmp_path):
+    folder, said = save(tmp_path / "a", PEFT, pair()), []
+    assert unread_text(folder, tiny.llama) == []
+    for file in (*tiny.llama.glob("tokenizer*.json"), *tiny.llama.glob("*.jinja")):
+        (folder / file.name).write_text(file.read_text() + "\n")
+    assert unread_text(folder, tiny.llama) == []
+
+    (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "<stop>"}}')
+    assert "ends an answer with '<stop>'" in unread_text(folder, tiny.llama)[0]
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["added_tokens"].append({"id": 9999, "content": "<ahoy>"})
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    load_target(tiny.llama, StockBackend(), adapters=[spec(folder)], warn=said.append)
+    assert "adapter a comes with another chat template" in said[0] and "it adds '<ahoy>'" in said[1]
+
+    (folder / "tokenizer.json").write_text("{")
+    assert "cannot be compared" in unread_text(folder, tiny.llama)[1]
+
+
+def test_a_dora_of_an_earlier_mlx_lm(tiny, tmp_path):
+    config = {"use_dora": True, "lora_parameters": {"rank": 4, "scale": 10}}
+    shapes = {"lora_a": (64, 4), "lora_b": (4, 128), "m": 128}
+    tensors = {f"model.layers.0.mlp.up_proj.{end}": np.ones(shape) for end, shape in shapes.items()}
+    assert adapter_bytes(save(tmp_path / "a", config, tensors), read_checkpoint(tiny.llama))

@@ -5,6 +5,7 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm import load, lora
 from mlx_lm.models import llama
 
 from paceline.config.adapters import adapter_bytes
@@ -54,6 +55,17 @@ def test_an_adapter_of_mlx_lm_on_every_kind_of_layer(tmp_path, family):
 def test_mlx_lm_changes_a_tied_head_with_its_table(tmp_path, dora):
     base = architectures.write("llama", tmp_path / "base", tie_word_embeddings=True)
     check(base, tmp_path / "a", write_mlx(tmp_path / "a", base, ends=True, dora=dora))
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+def test_an_adapter_from_the_trainer_of_mlx_lm(float32, tmp_path, monkeypatch, kind):
+    for name in ("train", "valid"):
+        (tmp_path / f"{name}.jsonl").write_text('{"text": "The sea is wide."}\n')
+    flags = f"--train --iters 5 --batch-size 1 --num-layers 2 --learning-rate 3e-3 --fine-tune-type {kind}"
+    places = ["--model", float32.llama, "--data", tmp_path, "--adapter-path", tmp_path / "a"]
+    monkeypatch.setattr("sys.argv", ["lora", *flags.split(), *map(str, places)])
+    lora.main()
+    check(float32.llama, tmp_path / "a", load(str(float32.llama), adapter_path=str(tmp_path / "a"))[0])
 
 
 @pytest.mark.usefixtures("kernels")
@@ -141,7 +153,10 @@ def test_peft_follows_what_the_library_stacks_splits_and_turns(tmp_path, family)
     rewrite(
         base, undo({name.removeprefix("model." * (family == "gpt2")): one for name, one in weights.items()})
     )
-    check(base, tmp_path / "a", write_peft(tmp_path / "a", base, **settings))
+    merged, file = write_peft(tmp_path / "a", base, **settings), tmp_path / "a/adapter_config.json"
+    config = json.loads(file.read_text())  # PEFT itself overrules this key
+    file.write_text(json.dumps(config | {"fan_in_fan_out": not config.get("fan_in_fan_out")}))
+    check(base, tmp_path / "a", merged)
 
 
 def test_peft_follows_what_the_library_fuses_and_scales(base, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,12 +14,13 @@ from paceline.config.errors import CheckpointError
 from paceline.engines.backends.protocol import Backend
 from paceline.engines.messages import AdapterSpec
 from paceline.engines.models.anatomy import PROBE_TOKENS, Anatomy
-from paceline.engines.models.base import Feed, LoadError
+from paceline.engines.models.base import Feed, LoadError, Say
 from paceline.engines.models.lora.changes import Change, read_changes
 from paceline.engines.models.lora.deltas import Delta, kind_of
 from paceline.engines.models.lora.hooks import adapt, part_experts
 from paceline.engines.models.lora.naming import Naming, no_place, short
 from paceline.engines.models.lora.rows import Adapter, RowAdapters, RowsUnknown
+from paceline.engines.models.lora.text import unread_text
 from paceline.engines.models.source import LIBRARY_ERRORS, Source, open_source
 
 if TYPE_CHECKING:
@@ -64,8 +65,10 @@ class AdapterLoader:
             heads = [name for name in changes if name.rpartition(".")[2] == "lm_head"]
             if self._tied and heads:
                 of_head = self._naming.translate({self._paths[self._tied]: changes.pop(heads[0])})
-            # PEFT turns only transformers' Conv1D layers, and those are inside the model's blocks.
-            turned = {name for name in changes if folder.transposed and any(map(str.isdigit, name))}
+            # Only GPT-2's blocks hold [in, out]. PEFT goes by each layer's class, whatever fan_in_fan_out
+            # says, and saves the value that it had for the last one.
+            conv1d = self._source.family == "gpt2"
+            turned = {name for name in changes if conv1d and any(map(str.isdigit, name))}
             changes = self._naming.translate(changes, turned) if changes else {}
         elif lost := [name for name in changes if short(name) not in self._paths]:
             raise ValueError(no_place(lost))
@@ -92,7 +95,7 @@ class AdapterLoader:
             self._deltas[place][adapter] = made[id(change)]
         return adapter
 
-    def load(self, specs: Sequence[AdapterSpec], progress: Callable[[str], None]) -> None:
+    def load(self, specs: Sequence[AdapterSpec], progress: Say, warn: Say) -> None:
         """Before the target sets its own hooks, which must come to these as to the layers themselves."""
         for spec in specs:
             progress(f"loading the adapter {spec.name}")
@@ -102,13 +105,15 @@ class AdapterLoader:
                 raise LoadError(str(error)) from error
             except LIBRARY_ERRORS as error:
                 raise _refusal(spec.name, error) from error
+            for sentence in unread_text(Path(spec.path), self._source.path):
+                warn(f"the adapter {spec.name} {sentence}")
         for (path, method), deltas in self._deltas.items():
             adapt(self.rows, self._named[path], method, deltas)
         experts = (path for path, _ in self._deltas if kind_of(self._named[path]) == "experts")
         for path in {path.rpartition(".")[0] for path in experts}:
             part_experts(self.rows, self._named[path])
 
-    def check(self, target: "Target", warn: Callable[[str], None]) -> None:
+    def check(self, target: "Target", warn: Say) -> None:
         """A forward may read a layer's weight and never call it. Nothing is evaluated."""
         for adapter in self.adapters.values():
             try:
