@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from typer import Option
 
+from paceline.cli.options import Config
 from paceline.config.files import printable, visible
 
 _OURS = re.compile(r"[0-9a-f]{16}(\.forgotten-\w+)?")  # the folder may be a link to one that holds more
@@ -31,9 +32,12 @@ def _empty(folder: Path) -> int:
 
 def forget(
     model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="Only this one. Default: every model.")
+        str | None,
+        Option(
+            "--model", metavar="MODEL", help="Forget only what this model has learnt. Default: every model."
+        ),
     ] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="Settings, as for `paceline serve`.")] = None,
+    config: Config = None,
 ) -> None:
     """Delete all that `serve --learn` has kept: prompts, answers and drafters.
 
@@ -44,13 +48,16 @@ def forget(
     from paceline.config.load import load_settings
     from paceline.config.settings import ConfigError
     from paceline.config.values import format_bytes
+    from paceline.server.pool.sections import model_behind, section_labels
 
     settings = load_settings({}, config)
     root = learnt_folder(settings.home)
     folders = known = visible(root)
     if model is not None:
-        sections = (name for name, one in settings.models.items() if model in (one.path, *one.aliases))
-        names = filter(None, (model, model and locations.model_id(model), *sections))
+        behind = model_behind(settings, model) or model
+        names = filter(
+            None, (model, behind, behind and locations.model_id(behind), section_labels(settings).get(behind))
+        )
         wanted = {learnt_folder(settings.home, name) for name in names}
         if not (folders := [folder for folder in known if folder in wanted]) and known:
             choices = ", ".join(unquote(folder.name).replace("--", "/") for folder in known)

@@ -9,13 +9,21 @@ from pydantic import BaseModel, RootModel
 from paceline.config import locations
 from paceline.config.editing import SettingsFile, Table, change, spelled
 from paceline.config.load import FILE_NAME
-from paceline.config.settings import PAIRED, UNNAMED_MODELS, ConfigError, ModelSettings, Section, Settings
+from paceline.config.settings import (
+    AUTO,
+    PAIRED,
+    UNNAMED_MODELS,
+    ConfigError,
+    ModelSettings,
+    Section,
+    Settings,
+)
 from paceline.server.admin.models import MODEL, ThePool
 from paceline.server.api.transport import JsonRoute
 from paceline.server.errors import ApiError
 from paceline.server.pool import Pool
 from paceline.server.pool.catalog import Catalog
-from paceline.server.pool.sections import default_model
+from paceline.server.pool.sections import default_model, paired
 from paceline.server.pool.status import ModelStatus, model_status
 from paceline.server.pool.templates import check_templates
 
@@ -52,9 +60,7 @@ def _configuration(pool: Pool, name: str) -> ModelConfiguration:
     settings, is_default = catalog.settings, slot.id == catalog.default
     fixed = _fixed(settings, is_default)
     own = settings.models.get(slot.id) or settings.models.get(UNNAMED_MODELS) or ModelSettings()
-    own = own.model_copy(
-        update={k: v for k, v in settings.given().items() if k in PAIRED and v and is_default}
-    )
+    own = own.model_copy(update=paired(settings, own) if is_default else {})
     return ModelConfiguration(
         file=str(settings.file or settings.home / FILE_NAME),
         settings={key: value for key, value in _plain(own, given=True).items() if key not in fixed},
@@ -65,11 +71,15 @@ def _configuration(pool: Pool, name: str) -> ModelConfiguration:
 
 
 async def _edit(pool: Pool, edit: Callable[[SettingsFile, Catalog], None]) -> None:
+    loaded = {slot.id for slot in pool.slots() if slot.reserved}
+
     def changed(catalog: Catalog) -> Catalog:
         edit(file := SettingsFile(catalog.settings), catalog)
         check_templates(settings := file.checked())
         new = catalog.reconfigured(settings)
         pool.check_change(new)
+        for name in loaded & new.entries.keys():
+            _ = new.entries[name].fallbacks  # in this thread, so that the event loop finds them ready
         file.save()
         return new
 
@@ -90,9 +100,12 @@ def _own_section(file: SettingsFile, catalog: Catalog, name: str, budget: int) -
         )
         own = {"draft_model": list(drafters)} if drafters and not settings.draft_model else {}
         change(file.document, {"model": default_model(budget)[0]} | own)
+    elif not catalog.default and name in catalog.downloaded and catalog.names.implied not in (None, name):
+        change(file.document, {"model": catalog.names.implied})  # it will no longer be the only one
     inherited = {
         key: value.unwrap() if hasattr(value, "unwrap") else value
         for key, value in (file.find("models", UNNAMED_MODELS) or {}).items()
+        if not (name in catalog.downloaded and key in ("pinned", "preload"))  # they never applied to it
     }
     findable = locations.in_ollama(name) or (locations.is_hub_id(name) and not catalog.is_in_folder(name))
     change(section := file.section("models", name), inherited)
@@ -120,7 +133,10 @@ async def change_settings(pool: ThePool, model: str, body: Values) -> ModelConfi
     is_default = name == pool.catalog.default
     if "path" in values:
         raise ApiError(
-            400, "A model's path is changed in the file alone", code="invalid_settings", param="path"
+            400,
+            "A model's path can be changed in the file alone. Edit paceline.toml, and restart",
+            code="invalid_settings",
+            param="path",
         )
     if key := next((key for key in _fixed(pool.catalog.settings, is_default) if key in values), None):
         flag = f"--{key.replace('_', '-')} or PACELINE_{key.upper()}"
@@ -133,6 +149,7 @@ async def change_settings(pool: ThePool, model: str, body: Values) -> ModelConfi
         section, top = _own_section(file, catalog, name, pool.budget), file.document
         for key, value in values.items():  # at the top level, these would beat the section's
             above = is_default and key in PAIRED and spelled(top, key) in top and _pairs(file, catalog)
+            above &= not (key == "draft_model" and catalog.settings.draft_model == (AUTO,))  # it is for all
             change(top if above else section, {key: value})
             if above:
                 change(section, {key: None})

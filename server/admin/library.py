@@ -61,15 +61,15 @@ def _tasks(http: Request) -> Tasks:
     return tasks
 
 
-def _hub_id(name: str, status: int = 400) -> str:
+def _hub_id(name: str) -> str:
     if locations.as_hub_id(location := locations.from_address(name.strip())) is None:
         message = f"{name[:200]!r} is not the name of a model on Hugging Face, which is OWNER/NAME[:TAG]"
-        raise ApiError(status, message, code="model_not_found", param="model")
+        raise ApiError(400, message, code="model_not_found", param="model")
     return location
 
 
-def _pull(http: Request, name: str, status: int = 400) -> Task:
-    return _tasks(http).start("pull", location := _hub_id(name, status), ["--in-lines", location])
+def _pull(http: Request, name: str) -> Task:
+    return _tasks(http).start("pull", location := _hub_id(name), ["--in-lines", location])
 
 
 @router.get("/admin/api/library")
@@ -177,22 +177,26 @@ async def _progress(task: Task) -> AsyncIterator[Json]:
             yield {"status": f"pulling {digest[:12]}", "digest": f"sha256:{digest}"} | sizes
         if ended:
             yield (
-                {"status": "success"} if task.state == "done" else {"error": task.error or "It was cancelled"}
+                {"status": "success"}
+                if task.state == "done"
+                else {"error": task.error or "The download was cancelled"}
             )
             return
         await asyncio.sleep(_PROGRESS_S)
 
 
 @router.post("/api/pull", tags=["Ollama"])
-async def ollama_pull(http: Request, body: PullBody) -> Response:
+async def ollama_pull(http: Request, pool: ThePool, body: PullBody) -> Response:
     """Succeeds at once for a model that is served. A download goes on if its client leaves."""
     try:
         body.served(http)
         return json_response({"status": "success"})
     except ApiError as error:
-        if error.status != 404:
+        if error.status != 404 and body.model not in pool.catalog.broken:  # as after it was removed
             raise
         if locations.as_hub_id(locations.from_address(body.model)) is None:
+            if error.status != 404:
+                raise
             message = f"{error.message}. To download one from Hugging Face, write hf.co/OWNER/NAME[:TAG]"
             raise ApiError(404, message, code=error.code) from None
     _as_admin(http)

@@ -1,11 +1,10 @@
-"""The names that clients may ask for. A name is only ever looked up here, never opened or fetched."""
+"""Finding and reading the models: those that the settings name, those in folders, and downloaded ones."""
 
 import copy
 import logging
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -16,29 +15,19 @@ from paceline.config.files import Stamp, printable, stamp
 from paceline.config.gguf.file_names import projectors_near, stem
 from paceline.config.learning import learnt_folder
 from paceline.config.load import nearest
-from paceline.config.ollama_store import LATEST
-from paceline.config.settings import (
-    AUTO,
-    PAIRED,
-    UNNAMED_MODELS,
-    ConfigError,
-    Defaults,
-    ModelOptions,
-    ModelSettings,
-    Settings,
-)
-from paceline.server.errors import ApiError
+from paceline.config.settings import AUTO, PAIRED, ConfigError, ModelOptions, ModelSettings, Settings
 from paceline.server.pool import hub, hub_parts, templates
 from paceline.server.pool.auto_drafter import with_drafter
 from paceline.server.pool.discovery import discover_all, named
-from paceline.server.pool.downloaded import Download, Downloads, spelled_as
+from paceline.server.pool.downloaded import Download, Downloads
 from paceline.server.pool.entry import Entry, make_entry
 from paceline.server.pool.memory import Plan
+from paceline.server.pool.names import Names
 from paceline.server.pool.nodes import Nodes
 from paceline.server.pool.origin import Origin, origin_of
 from paceline.server.pool.pairing import Finder
-from paceline.server.pool.sections import default_model, section_labels
-from paceline.server.pool.served import NO_THINK, Served
+from paceline.server.pool.sections import mistake, named_models, section_labels, unnamed_section
+from paceline.server.pool.served import Served
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +43,7 @@ def _describe_drafter(name: str, checkpoint: Checkpoint) -> str:
 def _if_here(location: str) -> Path:
     if found := hub.find(location):
         return found
-    raise ConfigError(f"{location} is not downloaded. Pull it first")
+    raise ConfigError(f"{location} is not downloaded. Download it first, with `paceline pull {location}`")
 
 
 class Catalog:
@@ -77,17 +66,11 @@ class Catalog:
         """
         self.settings, self._budget, self._fetch, self._companions = settings, budget, fetch, companions
         self.nodes = nodes or Nodes(settings, patient=False)
-        self._unnamed = settings.models.get(UNNAMED_MODELS, ModelSettings())
-        self._skipped: dict[str, str] = {}  # a preset's sections that failed at the start, and why
         self.entries: dict[str, Entry] = {}
-        self.default: str | None = None
-        self._served: dict[str, Served] = {}
-        self._typed: dict[str, str] = {}  # `model` as it was written, which some clients send back
-        self._unservable: dict[str, str] = {}  # a name, and what it is instead
+        self.names = Names(settings)
         self._named: dict[str, tuple[Path, ModelSettings]] = {}  # by the settings
         self._discovered: dict[Path, str] = {}  # each keeps its name for as long as it is there
         self._drafters: dict[str, Path] = {}  # as located at the start: a scan downloads nothing
-        self._bases: dict[str, str] = {}  # a profile of the only model stays with it when others come
         self._checkpoints: dict[Path, tuple[Stamp, Checkpoint | str]] = {}  # or what is wrong with it
 
         self._places: dict[str, Path] = {}  # of each entry, as it was found
@@ -96,14 +79,10 @@ class Catalog:
 
         self._finder = Finder(settings.model_dir)
 
-        single = {"path", "aliases", "adapter"} | (
-            {"draft_model"} if self._unnamed.draft_model != (AUTO,) else set()
-        )
-        if own := sorted(self._unnamed.given().keys() & single):
-            raise self._mistake(f'models."{UNNAMED_MODELS}"', f"{own[0]} belongs in one model's section")
+        self._unnamed = unnamed_section(settings)
         for folder in settings.model_dir:
             if not folder.is_dir():
-                raise self._mistake("model_dir", f"{folder} is not a folder")
+                raise mistake(self.settings, "model_dir", f"{folder} is not a folder")
         self._found = discover_all(settings.model_dir)
         self._unasked: str | None = None  # the default model's drafter
         sections = self._sections()
@@ -112,43 +91,43 @@ class Catalog:
         for name, section in sections.items():
             self._add_named(name, section)
         self._add_discovered(None)
-        if self._skipped and not self.entries:
-            raise ConfigError("\n".join(self._skipped.values()))
+        if self.names.skipped and not self.entries:
+            raise ConfigError("\n".join(self.names.skipped.values()))
         if settings.model_dir and not self.entries:
             log.warning("No model was found in %s", ", ".join(map(str, settings.model_dir)))
         for entry in self.entries.values():
-            self._add_aliases(entry, aloud=True)
+            self.names.add_aliases(entry, aloud=True)
+        wanted = (profile.model or self.names.implied for profile in settings.profiles.values())
+        if not all(name and (name in settings.profiles or self.names.lookup(name)) for name in wanted):
+            self._add_downloaded(self, ())  # they are otherwise left to the first rescan
         for name in settings.profiles:
-            self._add_profile(name)
+            self.names.add_profile(name)
 
-    def _emptied(self) -> Self:
+    def _emptied(self, settings: Settings) -> Self:
         new = copy.copy(self)
-        new.entries, new._served, new._unservable, new._discovered, new._checkpoints = {}, {}, {}, {}, {}
-        new._places, new.downloaded = {}, {}
-        new._found, new._finder = discover_all(self.settings.model_dir), Finder(self.settings.model_dir)
+        new.settings, new.names = settings, self.names.successor(settings)
+        new.entries, new.downloaded, new._discovered, new._checkpoints, new._places = {}, {}, {}, {}, {}
+        new._named, new._drafters = {}, dict(self._drafters)
+        new._found, new._finder = discover_all(settings.model_dir), Finder(settings.model_dir)
         return new
 
     def reconfigured(self, settings: Settings) -> Self:
         """With other models and profiles. It downloads nothing. Blocks, and raises ConfigError."""
-        new = self._emptied()
-        new.settings, new._fetch, new._companions = settings, _if_here, False
-        new._unnamed, new.default = settings.models.get(UNNAMED_MODELS, ModelSettings()), None
-        new._named, new._typed, new._drafters = {}, dict(self._typed), dict(self._drafters)
-        same = (name for name, one in settings.profiles.items() if one == self.settings.profiles.get(name))
-        new._bases = {name: self._bases[name] for name in same if name in self._bases}
+        new = self._emptied(settings)
+        new._fetch, new._companions, new._unnamed = _if_here, False, unnamed_section(settings)
         for name, section in new._sections().items():
             if name in self._named and self._named[name][1] == section:
-                new._named[name] = self._named[name]
-                new._add_if_whole(name, *self._named[name], self)
+                new._add_again(name, self)
             else:
                 new._add_named(name, section)
         new._add_discovered(self)
         new._add_downloaded(self, ())
         for entry in new.entries.values():
-            new._add_aliases(entry)
+            new.names.add_aliases(entry)
         for name in settings.profiles:
-            if name not in new._bases or name in self._served:  # one whose model has gone stops no change
-                new._add_profile(name)
+            # One whose model has gone stops no change.
+            if name not in new.names.bases or name in self.names.served:
+                new.names.add_profile(name)
         return new
 
     def rescanned(self, watched: Collection[Entry] = ()) -> Self:
@@ -156,20 +135,24 @@ class Catalog:
 
         Of the downloaded ones, only the `watched` are looked at file by file.
         """
-        new = self._emptied()
-        for name, (path, section) in self._named.items():
-            new._add_if_whole(name, path, section, self)
+        new = self._emptied(self.settings)
+        for name in self._named:
+            new._add_again(name, self)
         new._add_discovered(self)
         new._add_downloaded(self, watched)
         for entry in new.entries.values():
             with suppress(ConfigError):
-                new._add_aliases(entry)
+                new.names.add_aliases(entry)
         for name in self.settings.profiles:
             try:
-                new._add_profile(name)
+                new.names.add_profile(name)
             except ConfigError as error:
-                new._unservable[name] = f"{name} cannot be served: {error}"
+                new.names.unservable[name] = f"{name} cannot be served: {error}"
         return new
+
+    @property
+    def default(self) -> str | None:
+        return self.names.default
 
     @property
     def announced(self) -> bool:
@@ -195,35 +178,10 @@ class Catalog:
         return [name for name in self._named if name not in self.entries]
 
     def listing(self) -> list[Served]:
-        """Chat models come first, because a client that is given no name chats with the first."""
-        return sorted(
-            self._served.values(), key=lambda one: (one.task != "chat", one.model_id in self.downloaded)
-        )
+        return self.names.listing()
 
     def resolve(self, name: str | None) -> Served:
-        name = name or self._only()
-        if name is None:
-            raise ApiError(400, f"Name a model. {self._choices()}", code="model_required", param="model")
-        if served := self._lookup(name):
-            return served
-        known = self._typed.get(name, name)
-        spellings = (known, known.removesuffix(NO_THINK), known + LATEST)
-        if reason := next(filter(None, map((self._unservable | self._skipped).get, spellings)), None):
-            raise ApiError(400, reason, code="model_not_servable", param="model")
-        how = " `paceline pull` downloads one from Hugging Face." if locations.as_hub_id(name) else ""
-        message = f"The model {name[:200]!r} does not exist.{how} {self._choices()}"
-        raise ApiError(404, message, code="model_not_found", param="model")
-
-    def _lookup(self, name: str) -> Served | None:
-        for spelling in (name, self._typed.get(name), name + LATEST):
-            if spelling in self._served:
-                return self._served[spelling]
-        plain = name.removesuffix(NO_THINK)
-        in_cache = {one: Download(self._places[one], None) for one in self.entries if "/" in one}
-        base = self._served.get(plain) or self._served.get(spelled_as(plain, in_cache) or "")
-        if plain == name:
-            return base
-        return base.without_thinking() if base and base.thinks else None
+        return self.names.resolve(name)
 
     def suggestion(self, entry: Entry) -> str | None:
         """What `--draft-model auto` would find, unless it has looked already. Blocks."""
@@ -231,40 +189,12 @@ class Catalog:
             return None
         return self._finder.suggestion(entry.id, entry.checkpoint, entry.options)
 
-    def thinks(self, served: Served) -> bool:
-        return served.thinks
-
-    def _only(self) -> str | None:
-        asked_for = [name for name in self.entries if name not in self.downloaded] or list(self.entries)
-        return self.default or (asked_for[0] if len(asked_for) == 1 else None)
-
-    def _choices(self) -> str:
-        return f"Available: {', '.join(self._served) or 'none'}"
-
     def _sections(self) -> dict[str, ModelSettings]:
-        """Every model that the settings name, the default one first."""
-        settings = self.settings
-        sections = {name: section for name, section in settings.models.items() if name != UNNAMED_MODELS}
-        location = settings.model
-        paired = {key: value for key in PAIRED if (value := getattr(settings, key))}
-        if not (location or sections or settings.model_dir):
-            location, drafter = default_model(self._budget)
-            wanted = settings.draft_tokens != 0 and "dflash" not in settings.disable
-            if drafter and wanted and not {"draft_model", "draft_kind"} & settings.given().keys():
-                paired |= {"draft_model": (drafter,)} if self._can_get(drafter) else {}
-                self._unasked = drafter
-        if paired.get("draft_model") == (AUTO,) and location is None:
-            del paired["draft_model"]
-        if location is None:
-            if paired:
-                raise ConfigError(f"{next(iter(paired))} needs `model`, or a place in a model's own section")
-            return sections
-        known = section_labels(settings)
-        name = known.get(location) or (location if location in self._found else locations.model_id(location))
-        own = sections.pop(name, self._unnamed)
-        path = {} if location in known or location in self._found else {"path": location}
-        self.default = self._typed[location] = name
-        return {name: own.model_copy(update={**path, **paired, "preload": True}), **sections}
+        models = named_models(self.settings, self._found, self._budget, self._can_get)
+        self.names.default, self._unasked = models.default, models.unasked or self._unasked
+        if models.default and models.typed:
+            self.names.typed[models.typed] = models.default
+        return models.sections
 
     def _can_get(self, drafter: str) -> bool:
         """Nobody asked for the default model's drafter, so its absence stops nothing."""
@@ -304,7 +234,7 @@ class Catalog:
             if not self.is_optional(name):
                 raise
             log.warning("Not serving %s: %s", name, error)
-            self._skipped[name] = printable(f"{name} cannot be served: {error}")
+            self.names.skipped[name] = printable(f"{name} cannot be served: {error}")
 
     def _fetch_companions(self, location: str, path: Path, section: ModelSettings) -> None:
         drafter = None if section.draft_model else section.draft_kind
@@ -317,10 +247,12 @@ class Catalog:
     def _add_section(self, name: str, section: ModelSettings) -> None:
         known = named(self._found, name) or locations.is_hub_id(name) or locations.in_ollama(name)
         if section.path is None and not known:
-            close = nearest(name, self._found)
-            hint = f"; the nearest model found is {close}" if close else ""
-            raise self._mistake(
-                f"models.{name}", f"it has no path, and is no Hub id or model in model_dir{hint}"
+            close = nearest(name, self._found, cutoff=0.8)
+            hint = f"; the nearest model found is {close}" if close else "; add `path` to its section"
+            raise mistake(
+                self.settings,
+                f"models.{name}",
+                f"it has no path, and is no Hub id or model in model_dir{hint}",
             )
         try:
             if self.settings.is_preset:
@@ -341,14 +273,25 @@ class Catalog:
                 raise ConfigError(f"{name}: draft_kind is {kind}, but no draft_model is named")
             drafters = (one for one in section.draft_model if one != AUTO)
             self._drafters |= {one: origin_of(self._locate(one)).path for one in drafters}
+            self._places[name] = path
             self._add(self._entry(name, checkpoint, files, section, origin, downloads=self._companions))
         except ConfigError as error:
             if name not in self.settings.models:
                 raise
-            raise self._mistake(f"models.{name}", str(error)) from None
-        self._named[name], self._places[name] = (path, section), path
+            raise mistake(self.settings, f"models.{name}", str(error)) from None
+        self._named[name] = path, section
         if locations.is_hub_id(section.path or name) and path.is_file():
-            self._typed.setdefault(stem(path.name), name)
+            self.names.typed.setdefault(stem(path.name), name)
+
+    def _add_again(self, name: str, old: "Catalog") -> None:
+        """A download may have put a Hub id's files in another commit's folder."""
+        path, section = old._named[name]
+        location = section.path or name
+        moved = locations.as_hub_id(location) and (self.announced or not os.path.exists(path))
+        if moved and path.is_relative_to(hub.cache_folder()):
+            path = hub.cached(location) or path
+        self._named[name] = path, section
+        self._add_if_whole(name, path, section, old)
 
     def _add_discovered(self, old: "Catalog | None") -> None:
         seen = {os.path.realpath(path) for path, _ in self._named.values()}
@@ -361,7 +304,7 @@ class Catalog:
                 *(a for s in self.settings.models.values() for a in s.aliases),
             }
         for name, path in sorted(self._found.items(), key=lambda item: item[1] not in held):
-            if (real := os.path.realpath(path)) in seen or name in self._skipped:
+            if (real := os.path.realpath(path)) in seen or name in self.names.skipped:
                 continue
             seen.add(real)
             free = (one for one in (name, printable(f"{path.parent.name}/{name}")) if one not in taken)
@@ -372,17 +315,19 @@ class Catalog:
 
     def _add_downloaded(self, old: "Catalog", watched: Collection[Entry]) -> None:
         seen = {os.path.realpath(path) for path in self._places.values()}
-        taken = {*self._served, *self.settings.profiles, *section_labels(self.settings), *self._unservable}
+        taken = {*self.names.served, *self.settings.profiles, *section_labels(self.settings), *self._places}
         for name, download in self._downloads.scan().items() if self._downloads else ():
             if name in taken or os.path.realpath(download.path) in seen:
                 continue
             self.downloaded[name], entry = download, old.entries.get(name)
-            unchanged = download.mark and download == old.downloaded.get(name)
+            unchanged = (
+                download.mark and download == old.downloaded.get(name) and self._unnamed == old._unnamed
+            )
             if unchanged and entry and entry not in watched and entry.plan.least <= self._budget:
                 self._places[name] = download.path
                 self._add(entry)
-            elif unchanged and name in old._unservable:
-                self._unservable[name] = old._unservable[name]
+            elif unchanged and not entry and name in old.names.unservable:
+                self.names.unservable[name] = old.names.unservable[name]
             else:
                 self._add_if_whole(name, download.path, self._unnamed, old)
 
@@ -395,21 +340,23 @@ class Catalog:
             same = entry and entry.stamp == files and entry.origin == origin
             if old and (name in old._named) != (name in self._named):  # it has lost its section
                 same = False
+            if old and name not in self._named and self._unnamed != old._unnamed:
+                same = False
             if entry and not entry.options.mmproj and entry.checkpoint.mmproj != checkpoint.mmproj:
                 same = False
             if entry and entry.plan.least > self._budget and entry.known_nodes != self.nodes.known:
                 same = False
             if checkpoint.drafter:
-                self._unservable[name] = _describe_drafter(name, checkpoint)
+                self.names.unservable[name] = _describe_drafter(name, checkpoint)
             elif entry and same and not (entry.companions and entry.outdated()):
                 self._add(entry)
             else:
                 self._add(self._entry(name, checkpoint, files, section, origin))
         except Exception as error:  # whatever one folder holds, the others are served
-            if name not in self.downloaded and (not old or name not in old._unservable):
+            if name not in self.downloaded and (not old or name not in old.names.unservable):
                 log.warning("Not serving %s: %s", name, error)
             reason = printable(f"{name} cannot be served: {error}")
-            self._unservable |= dict.fromkeys((name, *section.aliases), reason)
+            self.names.unservable |= dict.fromkeys((name, *section.aliases), reason)
 
     def _read(self, path: Path, old: "Catalog | None") -> tuple[Stamp, Checkpoint]:
         files, known = stamp(path), self._checkpoints.get(path) or (old and old._checkpoints.get(path))
@@ -466,58 +413,5 @@ class Catalog:
         return not (begun or declined)
 
     def _add(self, entry: Entry) -> None:
-        name, checkpoint, options = entry.id, entry.checkpoint, entry.options
-        for location in options.draft_model:
-            short = locations.model_id(location)
-            message = f"{short} is a drafter, not a model that can answer: ask for its target, {name}"
-            self._unservable |= dict.fromkeys((location, short), message)
-        defaults, task = options.part(Defaults), checkpoint.task
-        served = Served(name, name, checkpoint.path, checkpoint.created, entry.plan.context, defaults, task)
-        recorded = options.record_bytes if options.record_requests else None
-        served = replace(served, record_bytes=recorded, chat_template=options.chat_template)
-        served = replace(served, thinks=entry.thinks, stamp=entry.stamp, mmproj=checkpoint.mmproj)
-        self._publish(served, f"models.{name}")
-        self.entries[name] = entry
-        for adapter in entry.adapters:
-            self._publish(replace(served, name=adapter.name, adapter=adapter.name), f"models.{name}.adapter")
-        if served.thinks:
-            self._served.setdefault(name + NO_THINK, served.without_thinking())
-
-    def _add_aliases(self, entry: Entry, *, aloud: bool = False) -> None:
-        for alias in entry.options.aliases:
-            try:
-                self._publish(replace(self._served[entry.id], name=alias), f"models.{entry.id}.aliases")
-            except ConfigError as error:
-                if not self.settings.is_preset:
-                    raise
-                if aloud:
-                    log.warning("%s", error)
-
-    def _add_profile(self, name: str) -> None:
-        profile = self.settings.profiles[name]
-        base = self._profile_base(name, self._bases.get(name, profile.model))
-        self._bases.setdefault(name, base.name)
-        own = replace(base, name=name, defaults=profile.part(Defaults).over(base.defaults))
-        if template := profile.chat_template:
-            thinks = templates.thinks(self.entries[base.model_id].checkpoint, template)
-            own = replace(own, chat_template=template, thinks=thinks)
-        self._publish(own, f"profiles.{name}")
-
-    def _publish(self, served: Served, key: str) -> None:
-        if other := self._served.get(served.name):
-            raise self._mistake(
-                key, f"the name {served.name} is already taken, by the model {other.model_id}"
-            )
-        self._served[served.name] = served
-
-    def _profile_base(self, name: str, model: str | None) -> Served:
-        if model and not self.downloaded and not self._lookup(model):
-            self._add_downloaded(self, ())  # at the start, they are otherwise left to the first rescan
-        try:
-            return self.resolve(model)
-        except ApiError as error:
-            raise self._mistake(f"profiles.{name}.model", error.message) from None
-
-    def _mistake(self, key: str, problem: str) -> ConfigError:
-        file = self.settings.file
-        return ConfigError(f"{file}: {key}: {problem}" if file else f"{key}: {problem}")
+        self.names.add(entry, self._places[entry.id], downloaded=entry.id in self.downloaded)
+        self.entries[entry.id] = entry

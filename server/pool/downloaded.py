@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -46,20 +47,25 @@ def _mark(repository: Path) -> Mark:
     return tuple(map(_changed_at, (repository / "blobs", repository / "refs", *snapshots)))
 
 
-def spelled_as(name: str, downloads: dict[str, Download]) -> str | None:
+def _in_repository(path: Path) -> str:
+    """Two subfolders may hold files of one name."""
+    return re.sub(r".*/models--[^/]+/snapshots/[^/]+/|.*/", "", path.as_posix(), count=1)
+
+
+def spelled_as(name: str, places: Mapping[str, Path]) -> str | None:
     """The name under which a Hub id is listed. It may have hf.co/ first, and any case or no tag."""
     if (wanted := locations.as_hub_id(name)) is None:
         return None
     own = {
-        one.path.name: listed
-        for listed, one in downloads.items()
+        _in_repository(path): listed
+        for listed, path in places.items()
         if (other := locations.as_hub_id(listed)) and other.repository.lower() == wanted.repository.lower()
         if other.revision == wanted.revision
     }
     for listed in own.values():
         if locations.parse_hub_id(listed)[1:] == wanted[1:]:
             return listed
-    return own.get(Path(wanted.subfolder).name or file_names.choose(own, wanted.tag) or "")
+    return own.get(wanted.subfolder or file_names.choose(own, wanted.tag) or "")
 
 
 class Downloads:

@@ -47,6 +47,10 @@ def _at_start(catalog: Catalog) -> list[Entry]:
     return [entry for entry in asked_for if entry.options.preload or entry.options.pinned]
 
 
+def _is_pinned(catalog: Catalog, name: str) -> bool:
+    return name in catalog.entries and name not in catalog.downloaded and catalog.entries[name].options.pinned
+
+
 def _least_at_start(catalog: Catalog) -> int:
     return sum(entry.plan.least for entry in _at_start(catalog))
 
@@ -268,11 +272,7 @@ class Pool:
             supervisor = Supervisor(
                 entry, self._settings, self.spare, self.reports, self._arrange, self.nodes
             )
-            self._slots[name] = Slot(
-                supervisor,
-                entry.options.pinned and name not in self.catalog.downloaded,
-                entry.options.idle_unload_s,
-            )
+            self._slots[name] = Slot(supervisor, _is_pinned(self.catalog, name), entry.options.idle_unload_s)
         return self._slots[name]
 
     async def _check_files(self, served: Served) -> None:
@@ -292,8 +292,8 @@ class Pool:
             if entry is None or entry is before:
                 continue
             if edited:
-                if before is None or entry.options.pinned != before.options.pinned:
-                    slot.pinned = entry.options.pinned
+                if (pinned := _is_pinned(self.catalog, slot.id)) != _is_pinned(old, slot.id):
+                    slot.pinned = pinned
                 slot.idle_unload_s = entry.options.idle_unload_s
                 if entry.runs_like(slot.supervisor.entry):
                     slot.supervisor.entry = entry

@@ -34,7 +34,7 @@ def test_a_profile_beats_its_model_which_beats_the_server(tiny, tmp_path):
 
     def of(name):
         served = catalog.resolve(name)
-        return served.chat_template, served.defaults.stop, served.defaults.seed, catalog.thinks(served)
+        return served.chat_template, served.defaults.stop, served.defaults.seed, served.thinks
 
     assert of("own") == (None, ("well, then",), 1, True)
     assert of("other") == of("same") == (tmp_path / "plain.jinja", ("a,b", " "), 1, False)

@@ -93,6 +93,18 @@ def test_pull_then_use_then_remove(server, tiny):
     assert "owner/model" not in names(server) and not list(server.root.glob("hub/models--*"))
 
 
+def test_a_configured_model_that_was_removed_is_pulled_again(server, tiny):
+    client = ollama.Client(server.url, trust_env=False)
+    server.hub.publish(files_of(tiny.qwen3))
+    client.pull("owner/model")
+    assert patch(server, "owner/model", top_k=3).status_code == 200
+    client.delete("owner/model")
+    server.hub.publish(files_of(tiny.llama))
+    assert client.pull("owner/model").status == "success" and "owner/model" in names(server)
+    server.http.delete("/admin/api/models/owner/model/settings")
+    client.delete("owner/model")
+
+
 def test_ollamas_client_pulls_with_progress_and_deletes_one_file_of_two(server, tmp_path):
     files = {
         f"m-{tag}.gguf": write_gguf(tmp_path / "m.gguf", metadata={"general.name": tag}).read_bytes()

@@ -117,7 +117,7 @@ async def ollama_show(http: Request, body: NamedBody) -> Response:
         "embedding": served.task == "embedding",
         "completion": chats,
         "tools": chats and model.template is not None,
-        "thinking": chat.pool.catalog.thinks(served),
+        "thinking": served.thinks,
         "vision": model.takes_images and chats and (not ready or ready.image_token is not None),
     }
     family = details["family"]
