@@ -146,7 +146,9 @@ def read_checkpoint(path: Path, mmproj: "Mmproj" = None) -> Checkpoint:
             raise CheckpointError(f"{path} is not a model's folder: it has no config.json")
         config = _read_object(path / "config.json")
         if "model_file" in config:
-            raise CheckpointError(f"{path} needs its own code (model_file), and Paceline never runs any")
+            raise CheckpointError(
+                f"{path} needs Python code of its own (model_file), and Paceline never runs any"
+            )
         tensors = tuple(tensor for file in weight_files(path) for tensor in _read_header(file))
         kind = kind_of(config, [tensor.name for tensor in tensors])
         thinks = any(map(_THINKING.search, _templates(path, None)))

@@ -47,7 +47,7 @@ def bench(
         list[str] | None,
         Option(
             metavar="KIND...",
-            help="decode, short, edit, prefill, streams, beside, cache, requests or verify.",
+            help="What to time: decode, short, edit, prefill, streams, beside, cache, requests or verify.",
         ),
     ] = None,
     requests: Annotated[
@@ -63,7 +63,7 @@ def bench(
     ] = 512,
     streams: Annotated[list[int] | None, Option(min=1, help="Concurrent streams; 4 by default.")] = None,
     temperature: Annotated[
-        float | None, Option(min=0, help="By default 0, or what your request says.")
+        float | None, Option(min=0, help="The temperature. By default 0, or what your request says.")
     ] = None,
     thinking: Annotated[
         bool, Option("--enable-thinking/--no-enable-thinking", help="Ask for thinking.")

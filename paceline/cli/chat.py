@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from paceline.cli.options import Config, DraftModel, Quantize
+from paceline.cli.options import Config, DraftModel, Quantize, ServedModel, ServerKey, ServerUrl
 
 if TYPE_CHECKING:
     from paceline.client.endpoint import Endpoint
@@ -17,17 +17,21 @@ def chat(
     prompt: Annotated[
         list[str] | None, Argument(metavar="[PROMPT]...", help="Answer this and exit. `-` is standard input.")
     ] = None,
-    model: Annotated[str | None, Option(metavar="NAME", help="A served name, a Hub id or a folder.")] = None,
-    url: Annotated[
-        str | None, Option("--url", metavar="URL", help="Default: the running server, or else a private one.")
-    ] = None,
-    api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar="PACELINE_API_KEY", help="The server's key.")
-    ] = None,
+    model: ServedModel = None,
+    url: ServerUrl = None,
+    api_key: ServerKey = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
-    temperature: Annotated[float | None, Option(metavar="T")] = None,
-    max_tokens: Annotated[int | None, Option(metavar="N", help="Of each answer.")] = None,
-    enable_thinking: Annotated[bool | None, Option("--enable-thinking/--no-enable-thinking")] = None,
+    temperature: Annotated[
+        float | None,
+        Option(metavar="T", help="How random the answers are; 0 always takes the likeliest word."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(metavar="N", help="The most tokens that an answer may have.")
+    ] = None,
+    enable_thinking: Annotated[
+        bool | None,
+        Option("--enable-thinking/--no-enable-thinking", help="Let the model think before it answers."),
+    ] = None,
     loop_guard: Annotated[
         bool | None,
         Option("--loop-guard/--no-loop-guard", help="End an answer that is stuck in a loop. Default: on."),
@@ -46,7 +50,7 @@ def chat(
         sys.stdin.buffer.read().decode(errors="replace") if word == "-" else word for word in words
     )
     if words and not text.strip():
-        raise ConfigError("The prompt is empty")
+        raise ConfigError("The prompt is empty. Leave it out to start a conversation")
     logging.getLogger("paceline").setLevel(logging.WARNING)
 
     with (

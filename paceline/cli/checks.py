@@ -193,7 +193,9 @@ def _network(settings: Settings) -> Iterator[Finding]:
         local = is_loopback(settings.host) or settings.host == "localhost"
         if "in use" in str(error):
             text = f"{settings.host}:{settings.port} is in use"
-            yield Finding("warning", "network", text, "nothing, if that is Paceline; otherwise set port")
+            yield Finding(
+                "warning", "network", text, "if that is not Paceline itself, choose another port with --port"
+            )
         else:
             yield Finding(
                 "error", "network", str(error), "set host to one of this machine's, or another port"

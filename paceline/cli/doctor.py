@@ -12,7 +12,10 @@ _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 def doctor(
-    model: Annotated[str | None, typer.Option(metavar="HUB_ID_OR_FOLDER", help="As for `serve`.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="HUB_ID_OR_FOLDER", help="The model to check, named as for `paceline serve`."),
+    ] = None,
     draft_model: DraftModel = None,
     model_dir: ModelDir = None,
     quantize: Quantize = None,

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote, urlsplit
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 from typer.core import TyperCommand
 
-from paceline.cli.options import Config
+from paceline.cli.options import Config, ServedModel, ServerKey, ServerUrl
 
 if TYPE_CHECKING:
     from paceline.cli.agents import Connection
@@ -44,15 +44,14 @@ def launch(
     client: Annotated[str, Argument(metavar="CLIENT", help="claude, codex or opencode.")],
     arguments: Annotated[
         list[str] | None,
-        Argument(metavar="[ARGUMENTS]...", help="For the client. After `--`, even the options below are."),
+        Argument(
+            metavar="[ARGUMENTS]...",
+            help="These go to the client. After `--`, so do options that are named like those below.",
+        ),
     ] = None,
-    model: Annotated[str | None, Option(metavar="NAME", help="A served name, a Hub id or a folder.")] = None,
-    url: Annotated[
-        str | None, Option("--url", metavar="URL", help="Default: the running server, or else a private one.")
-    ] = None,
-    api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar="PACELINE_API_KEY", help="The server's key.")
-    ] = None,
+    model: ServedModel = None,
+    url: ServerUrl = None,
+    api_key: ServerKey = None,
     config: Config = None,
 ) -> None:
     """Start Claude Code, Codex or OpenCode on a local model, leaving its config files alone."""

@@ -14,12 +14,15 @@ def node(
     host: Annotated[
         str | None, Option(metavar="ADDRESS", help="An IPv4 address of this machine. Default: 127.0.0.1.")
     ] = None,
-    port: Annotated[int | None, Option(metavar="N", help="Default: 8100. 0 is any free port.")] = None,
+    port: Annotated[
+        int | None, Option(metavar="N", help="The port to listen on. Default: 8100. 0 is any free port.")
+    ] = None,
     model_dir: ModelDir = None,
     memory_bytes: Annotated[
         str | None,
         Option(
-            metavar="SIZE", help="To lend, such as 24GiB. Default: 75% of the machine's, or Metal's limit."
+            metavar="SIZE",
+            help="The memory to lend, such as 24GiB. Default: 75% of the machine's, or Metal's limit.",
         ),
     ] = None,
     config: Config = None,

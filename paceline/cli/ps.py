@@ -11,7 +11,8 @@ from paceline.cli.options import Config
 
 def ps(
     url: Annotated[
-        str | None, Option("--url", metavar="URL", help="Default: the server in the settings.")
+        str | None,
+        Option("--url", metavar="URL", help="The server to ask. Default: the one in the settings."),
     ] = None,
     api_key: Annotated[
         str | None, Option(metavar="KEY", help="The server's key. Or set PACELINE_API_KEY.")

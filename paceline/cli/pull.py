@@ -13,7 +13,8 @@ def pull(
         list[str] | None,
         typer.Argument(
             metavar="[HUB_ID]...",
-            help="OWNER/NAME[/SUBFOLDER][:TAG][@REVISION]. Default: what the settings name, if missing.",
+            help="A model on Hugging Face: OWNER/NAME[/SUBFOLDER][:TAG][@REVISION]."
+            " Default: those that the settings name, if they are missing.",
         ),
     ] = None,
     config: Config = None,
@@ -58,7 +59,12 @@ def _pull(name: str, in_lines: bool) -> str:
     hub_id = locations.from_address(name)
     if not locations.is_hub_id(hub_id):
         here = os.path.exists(name) or locations.in_ollama(name)
-        raise ConfigError(f"{name} is {'here already' if here else 'not a Hub id such as owner/name'}")
+        if here:
+            raise ConfigError(f"{name} is here already")
+        raise ConfigError(
+            f"{name} is not a Hub id such as owner/name. Paceline downloads from Hugging Face, not from"
+            " Ollama's library: find the model at https://huggingface.co/models"
+        )
     hub.fetch_tower(hub_id, place := hub.download(hub_id, _say_progress if in_lines else None))
     checkpoint = read_checkpoint(place)
     size = format_bytes(checkpoint.size)

@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from paceline.cli.options import positive
+from paceline.cli.options import Config, positive
 
 
 def quantize(
     model: Annotated[str, Option(help="An unquantised model: a Hub id or a folder.")],
     output: Annotated[Path, Option(metavar="DIR", help="A new folder, or that of a run to resume.")],
     bits: Annotated[
-        float, Option(callback=positive, help="The mean over all stored weights, scales included.")
+        float, Option(callback=positive, help="Bits for each weight, as a mean that includes the scales.")
     ] = 4.9,
     data: Annotated[
         list[Path] | None,
@@ -28,8 +28,10 @@ def quantize(
     minutes: Annotated[
         float | None, Option(callback=positive, help="Take about this long. More time gives a better result.")
     ] = None,
-    threads: Annotated[int | None, Option(min=1, help="Of the CPU kernels. By default, one a core.")] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="Settings, as for `paceline serve`.")] = None,
+    threads: Annotated[
+        int | None, Option(min=1, help="How many CPU threads to use. By default, one a core.")
+    ] = None,
+    config: Config = None,
 ) -> None:
     """Make a smaller copy of a model that stays close to the original.
 

@@ -1,5 +1,6 @@
 """`paceline serve`."""
 
+import functools
 import logging
 import os
 import signal
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from paceline.cli.options import ChatTemplate, DraftModel, Node
+from paceline.cli.options import ChatTemplate, DraftModel, Node, Quantize
 from paceline.config.drafters import kind_names
 from paceline.config.features import switches
 
@@ -21,20 +22,36 @@ def serve(
     context: typer.Context,
     model: Annotated[
         list[str] | None,
-        Option(metavar="MODEL", help="To load at start: a folder, GGUF file, Hub id[:TAG] or Ollama's name."),
+        Option(
+            metavar="MODEL",
+            help="The model to load at start: OWNER/NAME[:TAG] on Hugging Face, a folder, a GGUF file,"
+            " or the name of one that Ollama has pulled.",
+        ),
     ] = None,
     model_dir: Annotated[
         list[str] | None, Option(metavar="DIR", help="A folder of models, loaded on demand. Repeatable.")
     ] = None,
     config: Annotated[
         Path | None,
-        Option(metavar="FILE", help="TOML or models.ini. Default: paceline.toml, here or in PACELINE_HOME."),
+        Option(
+            metavar="FILE",
+            help="The settings file, in TOML or llama.cpp's models.ini."
+            " Default: paceline.toml, here or in PACELINE_HOME.",
+        ),
     ] = None,
-    host: Annotated[str | None, Option(metavar="ADDRESS", help="Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, Option(metavar="N", help="Default: 8000. 0 is any free port.")] = None,
+    host: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="The address to listen on. Default: 127.0.0.1, this machine only."),
+    ] = None,
+    port: Annotated[
+        int | None, Option(metavar="N", help="The port to listen on. Default: 8000. 0 is any free port.")
+    ] = None,
     mmproj: Annotated[
         str | None,
-        Option(metavar="FILE|none", help="A GGUF model's vision tower. Default: the one beside it."),
+        Option(
+            metavar="FILE|none",
+            help="The file that lets a GGUF model see images. Default: the one beside it.",
+        ),
     ] = None,
     adapter: Annotated[
         list[str] | None,
@@ -42,10 +59,17 @@ def serve(
     ] = None,
     draft_model: DraftModel = None,
     draft_kind: Annotated[
-        str | None, Option(metavar="|".join(kind_names()), help="Optional: the checkpoint says what it is.")
+        str | None,
+        Option(
+            metavar="|".join(kind_names()), help="The kind of --draft-model. Default: what its files say."
+        ),
     ] = None,
     draft_tokens: Annotated[
-        str | None, Option(metavar="auto|N", help="Tokens drafted a round. Default: auto, by measured speed.")
+        str | None,
+        Option(
+            metavar="auto|N",
+            help="How many tokens to guess at a time. Default: auto, as many as prove fastest.",
+        ),
     ] = None,
     learn: Annotated[
         bool | None,
@@ -62,16 +86,18 @@ def serve(
         ),
     ] = None,
     sparse_prefill_keep: Annotated[
-        float | None, Option(metavar="SHARE", help="Of the prompt, for --sparse-prefill. Default: 0.2.")
+        float | None,
+        Option(metavar="SHARE", help="The share of a prompt that --sparse-prefill reads. Default: 0.2."),
     ] = None,
     sparse_prefill_threshold: Annotated[
-        int | None, Option(metavar="N", help="Uncached tokens from which it applies. Default: 4096.")
+        int | None,
+        Option(metavar="N", help="Use --sparse-prefill from this many uncached tokens. Default: 4096."),
     ] = None,
     enable_thinking: Annotated[
         bool | None,
         Option(
             "--enable-thinking/--no-enable-thinking",
-            help="For requests that do not say. Default: the model's.",
+            help="Let the model think first, unless a request says otherwise. Default: the model's own way.",
         ),
     ] = None,
     loop_guard: Annotated[
@@ -80,47 +106,60 @@ def serve(
     ] = None,
     chat_template: ChatTemplate = None,
     system_prompt: Annotated[
-        str | None, Option(metavar="TEXT", help="For conversations that begin with no system message.")
+        str | None, Option(metavar="TEXT", help="The system message for conversations that have none.")
     ] = None,
     stop: Annotated[
         list[str] | None,
         Option(metavar="TEXT", help="A stop string, for requests that have none. Repeatable."),
     ] = None,
     seed: Annotated[
-        int | None, Option(metavar="N", help="For requests that have none. Default: -1, a random one.")
+        int | None,
+        Option(metavar="N", help="The seed for requests that have none. Default: -1, a random one."),
     ] = None,
-    quantize: Annotated[
-        str | None, Option(metavar="4|8", help="Quantise an unquantised model at load.")
+    quantize: Quantize = None,
+    kv_bits: Annotated[
+        str | None,
+        Option(metavar="4|8", help="Quantise the key-value cache, so that a context takes less memory."),
     ] = None,
-    kv_bits: Annotated[str | None, Option(metavar="4|8", help="Quantise the key-value cache.")] = None,
     key_bits: Annotated[
-        str | None, Option(metavar="4|5|6|8|16", help="For the cache's keys, in place of --kv-bits.")
+        str | None, Option(metavar="4|5|6|8|16", help="The bits for the cache's keys, in place of --kv-bits.")
     ] = None,
     value_bits: Annotated[
-        str | None, Option(metavar="4|5|6|8|16", help="For the cache's values, in place of --kv-bits.")
+        str | None,
+        Option(metavar="4|5|6|8|16", help="The bits for the cache's values, in place of --kv-bits."),
     ] = None,
     api_key: Annotated[
         str | None,
-        Option(metavar="KEY", help="Required on every route but /health. Or set PACELINE_API_KEY."),
+        Option(metavar="KEY", help="Require this key on every route but /health. Or set PACELINE_API_KEY."),
     ] = None,
     disable: Annotated[
-        list[str] | None, Option(metavar="FEATURE", help=f"One of {', '.join(switches())}. Repeatable.")
+        list[str] | None,
+        Option(metavar="FEATURE", help=f"Turn off one of {', '.join(switches())}. Repeatable."),
     ] = None,
     max_context: Annotated[
-        int | None, Option(metavar="N", help="Tokens of prompt and answer. Default: the model's, if it fits.")
+        int | None,
+        Option(
+            metavar="N",
+            help="The context size: tokens of prompt and answer. Default: the model's, if it fits.",
+        ),
     ] = None,
-    max_parallel: Annotated[int | None, Option(metavar="N", help="Requests run at once. Default: 8.")] = None,
+    max_parallel: Annotated[
+        int | None, Option(metavar="N", help="How many requests run at once. Default: 8.")
+    ] = None,
     memory_bytes: Annotated[
         str | None,
         Option(
             metavar="SIZE",
-            help="For all models, such as 24GiB. Default: 75% of the machine's, or Metal's limit.",
+            help="The memory for all models, such as 24GiB. Default: 75% of the machine's, or Metal's limit.",
         ),
     ] = None,
     node: Node = None,
     split: Annotated[
         str | None,
-        Option(metavar="auto|always|never", help="Over the nodes. Default: auto, if it does not fit here."),
+        Option(
+            metavar="auto|always|never",
+            help="Whether to split the model over the nodes. Default: auto, if it does not fit here.",
+        ),
     ] = None,
     deterministic: Annotated[
         bool | None, Option("--deterministic", help="Make a seed repeat on a GPU too, at a cost in speed.")
@@ -140,7 +179,7 @@ def serve(
     alone: Annotated[bool, Option("--alone", hidden=True, help="Leave out the other models.")] = False,
     keep_nothing: Annotated[bool, Option("--keep-nothing", hidden=True, help="For a benchmark.")] = False,
 ) -> None:
-    """Serve models over OpenAI's API.
+    """Serve models over the APIs of OpenAI, Anthropic and Ollama.
 
     Settings come from flags, then PACELINE_* variables, then paceline.toml.
     """
@@ -174,14 +213,19 @@ def serve(
         signal.signal(number, lambda received, _: os._exit(128 + received))
     allow_many_connections()
     listener = listen(settings.host, settings.port)
-    print(f"Listening on {url_of(listener)}", flush=True)
-    bound = listener.getsockname()[0]
-    if settings.api_key is None and not bound.startswith("127.") and bound != "::1":
-        log.warning("Anyone who can reach %s can use the models; --api-key prevents that", settings.host)
+
+    @functools.cache
+    def announce() -> None:
+        """Once, and not before a refusal that needs no download: scripts read the port from this line."""
+        print(f"Listening on {url_of(listener)}", flush=True)
+        bound = listener.getsockname()[0]
+        if settings.api_key is None and not bound.startswith("127.") and bound != "::1":
+            log.warning("Anyone who can reach %s can use the models; --api-key prevents that", settings.host)
 
     def fetch(location: str) -> Path:
         if found := hub.find(location):
             return found
+        announce()
         with answering_503(listener):
             return hub.complete(location)
 
@@ -191,6 +235,7 @@ def serve(
                 log.info("%s", sentence)
 
     pool = Pool(settings, fetch)
+    announce()
     threading.Thread(target=suggest, args=(pool.catalog,), daemon=True).start()  # it looks through the disk
     try:
         from paceline.server.run import run  # only now, so that the first worker's imports run beside it

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from paceline.cli.options import positive
+from paceline.cli.options import Config, positive
 from paceline.config.drafters import KINDS, kind_named, kind_names, listed
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _PARALLEL = 32  # answers written together, unless the settings say otherwise
 _TAUGHT = {kind: kind.training for kind in KINDS if kind.training}
 _BLOCKS = listed([f"{how.block_size} for {kind.title}" for kind, how in _TAUGHT.items()], "and")
 _LAYERED = {kind.words: how.layers for kind, how in _TAUGHT.items() if how.layers}
-_LAYERS = "; ".join(f"Of a new {words}; {layers} by default" for words, layers in _LAYERED.items())
+_LAYERS = "; ".join(f"The layers of a new {words}; {layers} by default" for words, layers in _LAYERED.items())
 
 Kind = StrEnum("Kind", [kind.name for kind in _TAUGHT])  # type: ignore[misc]  # Typer lists an enum's members
 
@@ -70,7 +70,7 @@ def _target(settings: "Settings", model: str, budget: int) -> tuple["Served", "E
 
 
 def train(
-    model: Annotated[str, Option(help="The target: a Hub id, a folder or a GGUF file.")],
+    model: Annotated[str, Option(help="The model to speed up: a Hub id, a folder or a GGUF file.")],
     kind: Annotated[Kind, Option(help="The kind of drafter.")],
     output: Annotated[Path, Option(metavar="DIR", help="A new folder, or that of a run to resume.")],
     data: Annotated[
@@ -86,7 +86,10 @@ def train(
     minutes: Annotated[
         float | None, Option(callback=positive, help="A time budget, writing the answers included.")
     ] = None,
-    thinking: Annotated[Thinking | None, Option(help="By default, as each request asks.")] = None,
+    thinking: Annotated[
+        Thinking | None,
+        Option(help="Whether the answers begin with thinking. By default, as each request asks."),
+    ] = None,
     held_out: Annotated[
         list[Path] | None,
         Option(metavar="FILE", help="Requests to score on. By default, a tenth of the data."),
@@ -96,11 +99,15 @@ def train(
     ] = None,
     max_tokens: Annotated[int, Option(min=2, help="The longest answer.")] = 1024,
     temperature: Annotated[
-        float | None, Option(min=0, max=100, help="By default, as each request asks.")
+        float | None,
+        Option(min=0, max=100, help="The answers' temperature. By default, as each request asks."),
     ] = None,
     epochs: Annotated[float, Option(callback=positive, help="The most passes over the answers.")] = 6,
     learning_rate: Annotated[
-        float | None, Option(callback=positive, help="By default, by the drafter's size.")
+        float | None,
+        Option(
+            callback=positive, help="The size of a training step. By default it suits the drafter's size."
+        ),
     ] = None,
     block_size: Annotated[
         int | None, Option(min=2, max=64, help=f"Drafts in a round, plus one. By default {_BLOCKS}.")
@@ -110,13 +117,13 @@ def train(
         bool, Option("--whole-vocabulary", help="Draft from every token, not only those in the answers.")
     ] = False,
     keep_features: Annotated[
-        bool, Option("--keep-features", help="Keep the features for the next run.")
+        bool, Option("--keep-features", help="Keep the model's hidden states on disk, for the next run.")
     ] = False,
     quantize: Annotated[
-        int | None, Option(metavar="4|8", help="Quantise the target, as when serving.")
+        int | None, Option(metavar="4|8", help="Quantise the model, as when serving.")
     ] = None,
-    seed: Annotated[int, Option(min=0)] = 0,
-    config: Annotated[Path | None, Option(metavar="FILE", help="Settings, as for `paceline serve`.")] = None,
+    seed: Annotated[int, Option(min=0, help="The seed of all random choices.")] = 0,
+    config: Config = None,
 ) -> None:
     """Fit a drafter for speculative decoding to your own requests.
 

@@ -72,7 +72,10 @@ class Tasks:
             )
             if await child.wait():
                 said = child.last_words()
-                task.state, task.error = "failed", said.partition("Error: ")[2] or said or "It was ended"
+                task.state, task.error = (
+                    "failed",
+                    said.partition("Error: ")[2] or said or "Its process ended without saying why. Try again",
+                )
             else:
                 await self._made()
                 task.state, task.stage, task.completed = "done", "done", task.total

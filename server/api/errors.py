@@ -65,7 +65,7 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
         case HTTPException():
             message = f"{error.detail}: {request.method} {request.url.path}"
             return ApiError(error.status_code, message, headers=dict(error.headers or {}))
-    return ApiError(500, f"The server failed unexpectedly ({type(error).__name__}).")
+    return ApiError(500, f"The server failed unexpectedly ({type(error).__name__}). Its log has the details.")
 
 
 def _invalid(error: RequestValidationError) -> ApiError:

@@ -102,7 +102,9 @@ class Chat:
         except Exception as error:
             if not isinstance(error, ApiError):
                 log.exception("A request failed unexpectedly")
-                error = ApiError(500, f"The server failed unexpectedly ({type(error).__name__}).")
+                error = ApiError(
+                    500, f"The server failed unexpectedly ({type(error).__name__}). Its log has the details."
+                )
             record.outcome, record.status = "error", error.status
             emit(_naming_constraint(error, request))
 

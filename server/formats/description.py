@@ -47,7 +47,6 @@ class Expression:
     assign: str = ": "
     comma: str = ", "
     quote: str = '"'  # one of several characters takes raw text, with no escapes
-    quoted_keys: bool = True
 
     @property
     def raw(self) -> bool:

@@ -25,7 +25,7 @@ MISTRAL = CallFormat(heads=(f"[TOOL_CALLS]{NAME}[ARGS]",))
 _PYTHONIC = CallFormat(
     start="<|tool_call_start|>[",
     heads=(NAME,),
-    arguments=Expression("()", "=", quoted_keys=False),
+    arguments=Expression("()", "="),
     separator=", ",
     end="]<|tool_call_end|>",
 )

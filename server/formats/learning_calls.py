@@ -87,9 +87,7 @@ class _Calls:
         syntax: Expression | Tagged
         if close and before.endswith(("{", "(")) and middle.endswith(close) and not key.strip():
             brackets = before[-1] + after[len(close) :][:1]
-            syntax = Expression(
-                brackets, middle.removesuffix(close), separator + key, close, quoted_keys=False
-            )
+            syntax = Expression(brackets, middle.removesuffix(close), separator + key, close)
         elif close.strip() and (key + separator).strip():
             syntax = self._tagged(
                 Tagged(key, {"string": middle}, close, separator), before, after[len(close) :]

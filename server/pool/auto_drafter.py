@@ -47,7 +47,7 @@ def with_drafter(
             try:
                 if drafter is None:
                     if fetch is None:
-                        raise ConfigError(f"it is not downloaded yet, which `paceline pull {location}` does")
+                        raise ConfigError(f"it is not downloaded yet; `paceline pull {location}` gets it")
                     if (size := hub.download_bytes(location)) > room:
                         raise ConfigError(f"its {format_bytes(size)} do not fit in memory_bytes")
                     drafter = read_checkpoint(origin_of(fetch(location)).path, "none")

@@ -80,7 +80,7 @@ class Blame:
             ]
             self._drafted.append((now, set(active)))
             if len(self._drafted) >= settings.quarantine_crashes:
-                reason = f"present in {len(self._drafted)} crashes; in the last, the worker {how}"
+                reason = f"it was present in {len(self._drafted)} crashes; in the last, the worker {how}"
                 self.quarantine |= dict.fromkeys(drafters, reason)
                 self._rivals = set.intersection(*(records for _, records in self._drafted))
                 self._drafted, self._streak = [], 0

@@ -14,6 +14,7 @@ from paceline.config.footprint import Footprint, footprint
 from paceline.config.gguf.file_names import drafter_near
 from paceline.config.learning import learnt_folder
 from paceline.config.settings import ConfigError, ModelSettings, Settings
+from paceline.config.values import format_bytes
 from paceline.engines.messages import AdapterSpec, DrafterSpec, EngineSpec, LearningSpec
 from paceline.server.pool import templates
 from paceline.server.pool.learning_plan import why_not_learn, with_learning
@@ -197,7 +198,7 @@ def make_entry(
 def _adapters(model: Checkpoint, options: ModelSettings) -> dict[AdapterSpec, int]:
     """With the bytes of each. Raises ConfigError."""
     if options.adapter and model.embeds:
-        raise ConfigError("adapter goes with a model that writes text")
+        raise ConfigError("an adapter goes with a model that writes text, and this one makes embeddings")
     folders = (Path(os.path.abspath(folder)) for folder in options.adapter)
     return {AdapterSpec(name=one.name, path=str(one)): adapter_bytes(one, model) for one in folders}
 
@@ -224,7 +225,9 @@ def _notes(checkpoint: Checkpoint, options: ModelSettings, memory: Plan, cached:
     if options.max_context is not None and options.max_context > memory.context:
         notes.append(f"max_context={options.max_context} is cut to the model's own {memory.context}")
     if options.request_bytes is not None and options.request_bytes < memory.requests:
-        notes.append(f"request_bytes is raised to {memory.requests}, to hold one request of max_context")
+        notes.append(
+            f"request_bytes is raised to {format_bytes(memory.requests)}, to hold one request of max_context"
+        )
     if options.enable_thinking and not (
         checkpoint.thinks or templates.thinks(checkpoint, options.chat_template)
     ):

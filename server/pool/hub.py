@@ -250,7 +250,9 @@ def no_model(hub_id: HubId, paths: list[str]) -> str:
     folders = [posixpath.dirname(path) for path in paths if posixpath.basename(path) == "config.json"]
     revision = "" if hub_id.revision == MAIN else f"@{hub_id.revision}"
     choices = ", ".join(f"{hub_id.repository}/{folder}".rstrip("/") + revision for folder in folders)
-    return "it has no config.json" + (f"; name one of {choices}" if choices else "")
+    return "it has no config.json" + (
+        f"; name one of {choices}" if choices else " and no GGUF file, so it is not a model"
+    )
 
 
 def _first_line(error: Exception) -> str:

@@ -54,7 +54,7 @@ def outline(location: str, home: Path, *, tower: bool) -> Path:
                 Path(scratch, "model").rename(home / "parts" / file_name(location))
         if found := find(location, home):
             return found
-        raise ConfigError(f"{home / 'parts' / file_name(location)} is in the way")
+        raise ConfigError(f"{home / 'parts' / file_name(location)} is in the way. Delete it, and try again")
 
 
 def _outline(location: str, folder: Path, downloads: Path, tower: bool) -> None:

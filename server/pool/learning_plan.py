@@ -15,7 +15,7 @@ def why_not_learn(model: Checkpoint, options: ModelOptions) -> list[str]:
     if not options.learn:
         return ["learn_bytes has no effect: learn is off"] * ("learn_bytes" in options.given())
     if model.task != "chat":
-        return [f"learn has no effect on a model for {model.task}s"]
+        return ["learn has no effect on a model for embeddings or reranking: it writes no text"]
     if options.deterministic:
         return ["learn has no effect: deterministic reuses nothing from earlier requests"]
     return ["learn has no effect: draft_tokens is 0"] * (options.draft_tokens == 0)

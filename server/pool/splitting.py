@@ -23,7 +23,11 @@ _USED_ROOM = 0.85  # of what the weights leave, for a default context: layers do
 def why_not_split(model: Checkpoint, options: ModelOptions, nodes: Nodes) -> list[str]:
     if options.split != "always" or (nodes.addresses and not model.embeds):
         return []
-    why = "only a model that writes text is split" if nodes.addresses else "no node is named"
+    why = (
+        "only a model that writes text is split"
+        if nodes.addresses
+        else "no node is named; add one with --node"
+    )
     return [f"split=always has no effect: {why}"]
 
 

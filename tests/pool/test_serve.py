@@ -168,3 +168,11 @@ def test_a_setting_that_cannot_apply_is_noted(pool_of):
 def test_a_hub_id_in_the_cache_needs_no_network(pool_of, smol, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("the network was used"))
     assert pool_of('model = "HuggingFaceTB/SmolLM2-135M-Instruct"').resolve(None).path == smol
+
+
+def test_a_refusal_to_start_does_not_claim_to_listen(tmp_path):
+    command = [sys.executable, "-m", "paceline", "serve", "--port", "0", "--model", tmp_path / "absent"]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env={"PACELINE_HOME": tmp_path}, cwd=tmp_path
+    )
+    assert result.returncode == 2 and "absent" in result.stderr and not result.stdout

@@ -81,7 +81,7 @@ def test_a_drafter_that_keeps_crashing_is_quarantined_until_that_is_lifted(serve
         3,
         "plain",
     )
-    assert "dflash is quarantined: present in 3 crashes" in status["fallbacks"][0]
+    assert "dflash is quarantined: it was present in 3 crashes" in status["fallbacks"][0]
 
     server.faults.clear(step_s=0.02)
     with streaming(server, "drafted", 40) as stream:

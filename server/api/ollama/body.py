@@ -31,7 +31,7 @@ class Options(SingleBody):
 
     def translate(self, served: Served) -> ChatRequest:
         for name in self.model_extra or ():
-            warn_skipped("Ollama option", name, "it has no counterpart in a request here")
+            warn_skipped("Ollama option", name, "Paceline has no such option for a request")
         if (self.num_ctx or 0) > served.max_context:
             reason = f"the context of {served.model_id} is {served.max_context} tokens (max_context)"
             warn_skipped("Ollama option", "num_ctx", reason)
