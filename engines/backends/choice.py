@@ -15,7 +15,10 @@ def choose_backend(*, kernels: bool, threads: int | None, warn: Callable[[str], 
         try:
             return load_backend(threads)
         except KernelsUnavailable as error:
-            warn(f"running on stock MLX, which is very slow on a CPU, without the CPU kernels: {error}")
+            warn(
+                "running on stock MLX, which is very slow on a CPU. Paceline's own fast code for "
+                f"processors, the CPU kernels, cannot be used: {error}"
+            )
     if threads is not None:
         warn(f"threads={threads} has no effect: it applies to the CPU kernels, which are not in use")
     return StockBackend()

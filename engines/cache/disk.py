@@ -104,9 +104,15 @@ class DiskCache:
             while not self._stalled and self._backlog(held) > BACKLOG_BYTES:
                 if not self._progress.wait(_STALLED_S):
                     self._stalled = True
-                    self._warn(f"the disk cache in {self._root} has stalled, so prefixes stay in memory only")
+                    self._warn(
+                        f"the disk cache in {self._root} has stalled, so prefixes stay in memory only. "
+                        "Check that disk"
+                    )
                 elif time.monotonic() - warned > _SLOW_S:  # the watchdog hears this too
-                    self._warn(f"answers are waiting for the disk cache in {self._root}, which is slow")
+                    self._warn(
+                        f"answers are waiting for the disk cache in {self._root}, which is slow. Move it to "
+                        "a faster disk, or turn it off"
+                    )
                     warned = time.monotonic()
 
     def _backlog(self, held: Container[str]) -> int:

@@ -43,7 +43,10 @@ class Assistant:
             return
         for layer in module.model.layers:
             if (heads := lent.get((own := layer.self_attn).is_sliding)) is None:
-                raise LoadError(f"it reads the keys of a {layer.layer_type} layer, and the model lends none")
+                raise LoadError(
+                    f"it reads the keys of a {layer.layer_type} layer, and the model lends none, so it was "
+                    "made for another model"
+                )
             check_pairing(
                 head_dim=(own.head_dim, heads.key_dim), num_key_value_heads=(own.n_kv_heads, heads.kv_heads)
             )

@@ -171,7 +171,10 @@ def open_block(source: DrafterSource, ends: Ends) -> tuple[Module, Weights]:
     )
     check_taps(config.taps, ends.layer_count)
     if not 0 <= config.mask_token < ends.vocab_size:
-        raise LoadError(f"its mask token {config.mask_token} is outside the model's {ends.vocab_size} tokens")
+        raise LoadError(
+            f"its mask token {config.mask_token} is outside the model's {ends.vocab_size} tokens, so it was "
+            "made for another model"
+        )
     module = dflash_module(config, ends.vocab_size)
     return module, with_own_ends(module, source, config.hidden_size, ends)
 

@@ -45,7 +45,9 @@ class DFlashConfig(Shape):
         try:
             return cls._parse(given, target_layers)
         except KeyError as error:
-            raise LoadError(f"its config lacks {error}") from error
+            raise LoadError(
+                f"its config lacks {error}, so it is damaged or in a form that Paceline cannot read"
+            ) from error
 
     @classmethod
     def _parse(cls, given: dict[str, Any], target_layers: int) -> "DFlashConfig":

@@ -196,7 +196,9 @@ def load_draft_model(
 ) -> DraftModel:
     try:
         if how := difference(ordinary_tokens(checkpoint.path), ordinary_tokens(Path(spec.path))):
-            raise LoadError(f"its tokenizer is not the model's ({how})")
+            raise LoadError(
+                f"its tokenizer is not the model's ({how}). Choose a smaller model of the same family"
+            )
     except CheckpointError as error:
         raise LoadError(str(error)) from error
     bits = draft_model_bits(spec.draft_quantize, spec.quantize, checkpoint.bits)
@@ -207,6 +209,6 @@ def load_draft_model(
         kv_bits=spec.kv_bits,
         images=False,
         progress=lambda stage: progress(f"{name}: {stage}"),
-        warn=lambda sentence: warn(f"of the draft model {name}: {sentence}"),
+        warn=lambda sentence: warn(f"about the draft model {name}: {sentence}"),
     )
     return DraftModel(name, checkpoint_identity(checkpoint.path, bits), model, checkpoint.context, vocab_size)

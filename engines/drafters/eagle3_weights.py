@@ -49,7 +49,9 @@ class Eagle3Config(Shape):
                 head_normed=nested or bool(given.get("norm_output", True)),
             )
         except KeyError as error:
-            raise LoadError(f"its config lacks {error}") from error
+            raise LoadError(
+                f"its config lacks {error}, so it is damaged or in a form that Paceline cannot read"
+            ) from error
 
 
 def eagle3_module(config: Eagle3Config, names: frozenset[str] = frozenset()) -> Module:
@@ -81,7 +83,10 @@ def open_module(source: DrafterSource, ends: Ends) -> Module:
     weights = with_own_ends(own, source, config.hidden_size, ends)
     weights = {name.replace("midlayer.", "layers.0."): array for name, array in weights.items()}
     if config.hidden_size != ends.hidden_size and not {"embed_tokens", "lm_head"} <= own.keys():
-        raise LoadError("it is narrower or wider than the model, yet lacks an embedding or a head of its own")
+        raise LoadError(
+            "it is narrower or wider than the model, yet lacks an embedding or a head of its own, so it "
+            "was probably made for another model"
+        )
     module = group(**eagle3_module(config, frozenset(weights)), **own)
     fill(module, weights, source.config)
     return module

@@ -15,7 +15,7 @@ from paceline.engines.drafters.draft_model import load_draft_model
 from paceline.engines.drafters.shortlist import read_shortlist
 from paceline.engines.drafters.source import DrafterSource, read_weights
 from paceline.engines.messages import DrafterSpec, EngineSpec
-from paceline.engines.models.base import Ends, LoadError
+from paceline.engines.models.base import Ends, LoadError, detail, reported
 from paceline.engines.models.gguf.weights import read_all
 from paceline.engines.models.identity import checkpoint_identity
 from paceline.engines.models.quantize import quantize
@@ -81,7 +81,10 @@ def build_drafter(
     warn: Callable[[str], None],
 ) -> Drafter:
     if ends is None:
-        raise LoadError("the model's architecture gives no hidden states")
+        raise LoadError(
+            "the model's architecture gives no hidden states, the inner values from which such a drafter "
+            "guesses. A smaller model of the same family can draft instead"
+        )
     maker = builder(known_kind(source))
     module = maker.open_module(source, ends)
     source.weights.clear()  # so that a backend which repacks them frees them
@@ -96,7 +99,7 @@ def build_drafter(
 def _named(drafter: DrafterSpec) -> DrafterSource:
     source = open_drafter(Path(drafter.path))
     if drafter.kind not in (None, kind := known_kind(source).name):
-        raise LoadError(f"draft_kind is {drafter.kind}, but it is of the kind {kind}")
+        raise LoadError(f"draft_kind is {drafter.kind}, but it is of the kind {kind}. Leave draft_kind out")
     return source
 
 
@@ -132,7 +135,8 @@ def load_drafters(
         except LoadError as error:
             warn(f"{spec.model_id} runs without the drafter {name}: {error}")
         except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-            warn(f"{spec.model_id} runs without the drafter {name}: its config is malformed ({error!r})")
+            why = reported("its config is malformed. Download it again", detail(error))
+            warn(f"{spec.model_id} runs without the drafter {name}: {why}")
 
     unset, obeyed = EngineSpec(model_id="", path="", max_context=0), settings_of([*map(kind_named, loaded)])
     for setting in settings_of(KINDS):

@@ -91,7 +91,7 @@ def open_inside(target: Checkpoint) -> DrafterSource:
     files = {*weight_files(folder)}
     if isinstance(sidecar := config.get("mtp_file"), str):
         if ".." in Path(sidecar).parts or Path(sidecar).is_absolute() or not (folder / sidecar).is_file():
-            raise LoadError(f"its mtp_file {sidecar!r} is not in its folder")
+            raise LoadError(f"its mtp_file {sidecar!r} is not in its folder. Download the whole model again")
         files.add(folder / sidecar)
     weights = {
         name.removeprefix("language_model.mtp."): array

@@ -23,7 +23,8 @@ def mtp_module(config: dict[str, Any]) -> Module:
         return Qwen3_5MTPDraftModel(Qwen3_5MTPConfig.from_dict(config))
     if config.get("format_version") != OWN_VERSION:
         raise LoadError(
-            f"its format_version is {config.get('format_version')}, and this release reads {OWN_VERSION}"
+            f"its format_version is {config.get('format_version')}, and this release reads "
+            f"{OWN_VERSION}. Use the release of Paceline that wrote it"
         )
     text = config["text_config"]
     if text["model_type"] not in OWN_FAMILIES:

@@ -145,7 +145,10 @@ def open_module(source: DrafterSource, ends: Ends) -> Module:
             else:
                 mend(language, config, [])
                 return group(inputs=inputs, language=language)
-    raise LoadError(f"its tensors are not those of a {config['model_type']} layer: {complaints[0]}")
+    raise LoadError(
+        f"its tensors are not those of a {config['model_type']} layer, so it is damaged or was made for "
+        f"another model. For a bug report: {complaints[0]}"
+    )
 
 
 def open_inside(target: Checkpoint) -> DrafterSource:
@@ -175,7 +178,7 @@ def build(
     with running():
         anatomy = dissect(own)
     layer = Target(own, anatomy, backend, running, None)
-    fit(layer, lambda sentence: backend.fallbacks.append(f"of {name}: {sentence}"))
+    fit(layer, lambda sentence: backend.fallbacks.append(f"about the drafter {name}: {sentence}"))
     if layer.ends is None or layer.state_size.fixed:
         raise LoadError("its layer keeps a state that cannot be cut, which is not supported")
     if layer.packed:

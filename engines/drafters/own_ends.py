@@ -40,10 +40,13 @@ def with_own_ends(module: Module, source: DrafterSource, hidden_size: int, ends:
     elif "d2t" in weights:  # each token's distance from its row
         tokens = np.array(weights["d2t"].astype(mx.int32)) + np.arange(weights["d2t"].size)
     elif len(head) < ends.vocab_size:
-        raise LoadError(f"its head covers {len(head)} tokens, and it has no d2t to say which")
+        raise LoadError(
+            f"its head covers {len(head)} tokens, and it has no d2t to say which, so its files are incomplete"
+        )
     if tokens.shape != (len(head),) or tokens.min() < 0 or tokens.max() >= ends.vocab_size:
         raise LoadError(
-            f"its d2t does not map its head's {len(head)} rows to the model's {ends.vocab_size} tokens"
+            f"its d2t does not map its head's {len(head)} rows to the model's {ends.vocab_size} tokens, "
+            "so it was made for another model"
         )
     module.d2t = weights["d2t"] = mx.array(tokens.astype(np.int32))
     return weights

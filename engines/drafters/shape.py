@@ -49,7 +49,9 @@ def layer_outputs(inputs: Collection[int]) -> tuple[int, ...]:
 
 def check_taps(taps: Collection[int], layer_count: int) -> None:
     if not all(0 <= tap < layer_count for tap in taps):
-        raise LoadError(f"it reads layers {list(taps)}, but the model has {layer_count}")
+        raise LoadError(
+            f"it reads layers {list(taps)}, but the model has {layer_count}, so it was made for another model"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

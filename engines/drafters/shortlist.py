@@ -50,5 +50,5 @@ def read_shortlist(drafter: Path, ends: Ends) -> Shortlist | None:
         or rows.shape != (*tokens.shape, ends.hidden_size)
         or not mx.all((tokens >= 0) & (tokens < ends.vocab_size)).item()
     ):
-        raise LoadError(f"its {_FILE} does not fit the model")
+        raise LoadError(f"its {_FILE} does not fit the model, so it was trained for another one")
     return Shortlist(tokens, rows)

@@ -37,7 +37,10 @@ def read_weights(files: list[Path]) -> Weights:
         try:
             weights |= cast(Weights, mx.load(str(file)))
         except (RuntimeError, ValueError) as error:
-            raise LoadError(f"{file.name} cannot be read: {error}") from error
+            raise LoadError(
+                f"{file.name} cannot be read, so it is damaged or incomplete. Download it again. For a bug "
+                f"report: {error}"
+            ) from error
     return weights
 
 
@@ -65,12 +68,20 @@ def fill(module: Module, weights: Weights, config: dict[str, Any]) -> None:
     nn.quantize(module, class_predicate=stored_as)
     shapes = {name: array.shape for name, array in tensors(module.parameters()).items()}
     if unknown := weights.keys() - shapes.keys():
-        raise LoadError(f"it has unknown tensors: {_some(unknown)}")
+        raise LoadError(
+            f"it is a variant that Paceline does not support, since it has unknown tensors: {_some(unknown)}"
+        )
     if missing := shapes.keys() - weights.keys():
-        raise LoadError(f"it lacks tensors: {_some(missing)}")
+        raise LoadError(
+            "it is incomplete, or a variant that Paceline does not support, since it lacks tensors: "
+            f"{_some(missing)}"
+        )
     for name, shape in shapes.items():
         if weights[name].shape != shape:
-            raise LoadError(f"its {name} has the shape {weights[name].shape}, but its config says {shape}")
+            raise LoadError(
+                f"its files do not belong together: its {name} has the shape {weights[name].shape}, but its "
+                f"config says {shape}. Download it again"
+            )
     module.load_weights(list(weights.items()))
     module.eval()
 
@@ -81,4 +92,7 @@ def check_pairing(**sizes: tuple[int | None, int]) -> None:
         f"{name} {own} against {wanted}" for name, (own, wanted) in sizes.items() if own not in (None, wanted)
     ]
     if wrong:
-        raise LoadError(f"it was made for another model ({', '.join(wrong)})")
+        raise LoadError(
+            f"it was made for another model ({', '.join(wrong)}). Choose a drafter that was trained for "
+            "this one"
+        )

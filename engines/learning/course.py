@@ -40,7 +40,7 @@ def choose_course(
     model, paths = describe(Path(spec.path)), {one.name: one.path for one in spec.drafters}
     reason = "no kind that it can train is free to run" if ends else "the model gives no hidden states"
     if spec.learning.suspended:
-        reason, ends = "a drafter is quarantined", None
+        reason, ends = "a drafter is quarantined, which means that it was turned off after crashes", None
     for kind, drafter in _candidates(spec, drafters) if ends else ():
         start = Path(paths.get(drafter.name, spec.path)) if drafter else None
         own = folder / f"{kind}-{weights_identity(start) if start else 'new'}"
@@ -68,5 +68,8 @@ def choose_course(
         return Course(
             folder=str(own), kind=kind, start=named, taps=taps, context=context, trains=trains
         ), drafter
-    warn(f"learn trains no drafter, and only feeds lookup: {reason}")
+    warn(
+        "learn trains no drafter, and only feeds lookup, which drafts by copying from earlier answers: "
+        f"{reason}"
+    )
     return None

@@ -123,7 +123,7 @@ class _Lesson:
 
     def _save(self, student: Student, learner: Learner, shortlist: Shortlist | None) -> None:
         if not (self._folder.parent / LOCK).exists():
-            raise TrainingError("all has been forgotten")
+            raise TrainingError("all that was learnt has been forgotten meanwhile, so the lesson is dropped")
         newer = self._folder / "next"
         shutil.rmtree(newer, ignore_errors=True)
         write_drafter(newer, student, learner.weights, shortlist)

@@ -14,9 +14,12 @@ Images = Sequence[tuple[ImageFile, Layout]]
 class Arrival:
     def __init__(self, request: Request, vision: Vision | None, spec: EngineSpec) -> None:
         if vision is None:
-            raise RequestError("This model takes no images.")
+            raise RequestError("This model takes no images. Send text only, or choose a vision model.")
         if (places := request.prompt.count(vision.image_token)) != len(request.images):
-            raise RequestError(f"The prompt has places for {places} images, not {len(request.images)}.")
+            raise RequestError(
+                f"The prompt has places for {places} images, not {len(request.images)}. Check that the chat "
+                "template marks each image once, and that the text holds no such marks."
+            )
         self.request, self._vision, self._spec = request, vision, spec
         self.files = vision.decoder.measure(request.images)
         self._images: list[tuple[ImageFile, Layout]] = []

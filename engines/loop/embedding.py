@@ -72,7 +72,15 @@ class Embedder:
         self._send([Progress("embedding", (request.id,), 4 * seconds if seconds > 2 else 0.0)])
         vectors = self._encoder(request.inputs, request.dimensions, request.token_types)
         if not mx.isfinite(vectors).all():
-            self._send([Failed(request.id, "internal", "The model gave a result that is not finite.")])
+            self._send(
+                [
+                    Failed(
+                        request.id,
+                        "internal",
+                        "The model gave a result that is not finite, so it may be damaged.",
+                    )
+                ]
+            )
             return
         data, size = np.asarray(vectors).tobytes(), vectors.shape[1] * vectors.itemsize
         self._send([Finished(request.id, "stop", [data[at : at + size] for at in range(0, len(data), size)])])

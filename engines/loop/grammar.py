@@ -21,7 +21,10 @@ def _tokenizer(model: Path, vocab_size: int, ends: tuple[int, ...]) -> LLTokeniz
     try:
         return LLTokenizer(tokenizer_file(model).decode(), vocab_size, list(ends) or None)
     except (OSError, ValueError, CheckpointError) as error:
-        raise RequestError(f"This model's tokenizer.json cannot be used with a grammar: {error}") from error
+        raise RequestError(
+            "This model's tokenizer.json cannot be used with a grammar, so it cannot be held to a schema "
+            f"or to a tool call. Ask without those, or choose another model. For a bug report: {error}"
+        ) from error
 
 
 @lru_cache(maxsize=1)  # for a request's other choices, and an agent's next turn

@@ -57,7 +57,10 @@ def _policy(spec: EngineSpec, drafters: list[Drafter], scorer: Drafter | None, w
         drafters.remove(scorer)  # it is there to score
     while len(drafters) > bool(width):
         but = ", except for sparse prefill" * (drafters[-1] is scorer)
-        warn(f"the drafter {drafters.pop().name} is not used at a fixed width of {width}{but}")
+        warn(
+            f"the drafter {drafters.pop().name} is not used at a fixed width of {width}{but}. Without "
+            "draft_tokens and deterministic, Paceline chooses among all drafters by itself"
+        )
     if not drafters:
         return FixedWidth(width, None, 0, blind=True)
     if width > drafters[0].depth > 0:
@@ -71,7 +74,11 @@ def _scorer(spec: EngineSpec, drafters: list[Drafter], warn: Say) -> DraftModel 
     if (small := draft_model_in(drafters)) and can_score(small):
         return small
     if spec.sparse_prefill:
-        lack = f"{small.name} has no plain full attention" if small else "no smaller model is loaded"
+        lack = (
+            f"{small.name} has no plain full attention, so choose another draft_model"
+            if small
+            else "no smaller model is loaded, so name one in draft_model"
+        )
         warn(f"sparse_prefill has no effect, since nothing can score a prompt: {lack}")
     return None
 
@@ -187,7 +194,10 @@ def load_engine(
         tuning = leader.link(target, tuning, fallbacks)
     if not target.places_images:
         target.vision = None
-        warn("the model takes no images, since its requests cannot share a pass")
+        warn(
+            "the model takes no images, only text, since its requests cannot share a pass, and Paceline "
+            "places this architecture's images only in a shared one"
+        )
     if target.vision is not None:
         target.vision.decoder.area = spec.image_area
     if (needed := target.state_size.request(spec.max_context)) > _PLAN_MARGIN * spec.request_bytes:

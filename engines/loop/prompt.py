@@ -48,7 +48,9 @@ class Prompt:
         self._target = target
         self.adapter = None if request.adapter is None else target.adapters.get(request.adapter)
         if request.adapter is not None and self.adapter is None:
-            raise RequestError(f"This model has no adapter named {request.adapter}.")
+            raise RequestError(
+                f"This model has no adapter named {request.adapter}. Check the model's name in the request."
+            )
         self.tokens = request.prompt
         self.marks = list(request.marks)
         self.shift = 0  # a later token's position minus its index: an image takes fewer positions than tokens

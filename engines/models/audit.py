@@ -133,7 +133,13 @@ def unused_keys(stated: Json, config: Json, reference: Reference, model: Module,
         sentence.format(family, listed(keys))
         for keys, sentence in (
             (ignored, "the {} architecture does not apply {} from config.json, so its answers may be wrong"),
-            (unknown, "the {} architecture does not know {} in config.json, and runs without"),
+            (
+                unknown,
+                (
+                    "the {} architecture does not know {} in config.json, and runs without. That is "
+                    "usually harmless"
+                ),
+            ),
         )
         if keys
     ]
@@ -163,6 +169,9 @@ def unused_tensors(stored: Stored, config: Json, model: Module) -> list[str]:
 
     left = [name for name in stored.tensors if name not in reached and not is_spare(name, text)]
     left = [name for name in left if not (HEAD.search(name) and is_copy(name))]
-    return [f"the {config.get('model_type')} architecture does not use the stored {_listed(left)}"] * bool(
-        left
-    )
+    return [
+        (
+            f"the {config.get('model_type')} architecture does not use the stored {_listed(left)}. If those "
+            "weights belong to the model, its answers may differ from the original's"
+        )
+    ] * bool(left)

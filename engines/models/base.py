@@ -21,6 +21,15 @@ class LoadError(Exception):
     """A checkpoint or a setting is at fault. The message is for the user."""
 
 
+def detail(error: BaseException, most: int = 600) -> str:
+    """A library's exception on one line. It follows a sentence, and never stands for one."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:most]}"
+
+
+def reported(sentence: str, *details: str) -> str:
+    return f"{sentence}. For a bug report: {'; '.join(details)}"
+
+
 def tensors(tree: object) -> dict[str, mx.array]:
     """The arrays in nested lists and dictionaries, such as a module's parameters, by dotted name."""
     leaves: dict[str, object] = dict(tree_flatten(tree))

@@ -18,12 +18,12 @@ from paceline.engines.backends.protocol import Backend, Module
 from paceline.engines.models.base import LoadError, tensors
 from paceline.engines.models.mpnet import load_mpnet
 from paceline.engines.models.quantize import quantize
+from paceline.engines.models.source import LIBRARY_ERRORS, unreadable
 
 Rows = Sequence[list[int]]
 Warn = Callable[[str], None]
 
 _STAGES = ("Transformer", "Pooling", "Dense", "Normalize")
-_LIBRARY_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, ImportError)
 
 
 def _read(file: Path) -> Any:
@@ -42,11 +42,20 @@ def supported_stages(path: Path) -> dict[str, str]:
     if checkpoint.reranker:
         package, allowed = _package(family), ["Transformer"]
         if not package or not hasattr(importlib.import_module(package), "SequenceClassificationModel"):
-            raise LoadError(f"mlx-vlm has no cross-encoder of the {family} architecture")
+            raise LoadError(
+                f"mlx-vlm has no cross-encoder of the {family} architecture, "
+                "so Paceline cannot run it. Choose another reranker"
+            )
         if (labels := len(checkpoint.config.get("id2label") or ())) > 1:
-            raise LoadError(f"it is a classifier with {labels} labels, and a reranker has one")
+            raise LoadError(
+                f"it is a classifier with {labels} labels, and a reranker has one. Paceline does not serve "
+                "classifiers"
+            )
     elif family != "mpnet" and not _package(EMBEDDING_MODEL_REMAPPING.get(family, family)):
-        raise LoadError(f"mlx-vlm has no embedding model of the {family} architecture")
+        raise LoadError(
+            f"mlx-vlm has no embedding model of the {family} architecture, "
+            "so Paceline cannot run it. Choose another embedding model"
+        )
     stages = stages_of(_read(path / "modules.json"))
     if unknown := [stage for stage in stages if stage not in allowed]:
         raise LoadError(f"its modules.json has a {unknown[0]} stage, which is not supported")
@@ -72,8 +81,8 @@ class Encoder(ABC):
             self.vocab_size: int = config.get("vocab_size") or 0
             self._adopted = backend.adopt(model)
             self.width: int = self([[0]]).shape[1]
-        except _LIBRARY_ERRORS as error:
-            raise LoadError(f"{type(error).__name__}: {str(error).strip()[:600]}") from error
+        except LIBRARY_ERRORS as error:
+            raise unreadable(error) from error
 
     def __call__(self, inputs: Rows, dimensions: int | None = None, types: Rows = ()) -> mx.array:
         """[inputs, dimensions] float32, evaluated."""
@@ -117,7 +126,10 @@ class EmbeddingModel(Encoder):
     def _result(self, output: Any, mask: mx.array, dimensions: int | None) -> mx.array:
         pooled = getattr(output, "text_embeds", None)
         if pooled is None or pooled.ndim != 2:
-            raise LoadError("its architecture does not give one vector for each input")
+            raise LoadError(
+                "its architecture does not give one vector for each input, so it cannot serve as an "
+                "embedding model"
+            )
         if self._raw:
             pooled = pool_by_config(output.last_hidden_state, mask, self._pooling)
         vectors: mx.array = pooled.astype(mx.float32)[:, :dimensions]

@@ -135,12 +135,21 @@ def fit(target: Target, warn: Callable[[str], None]) -> None:
         except Exception as error:  # the library's code, on arguments that it has never met
             reason = str(error).strip().partition("\n")[0][:160]
     else:
-        warn(f"requests cannot share a pass on this architecture, so batching gains nothing ({reason})")
+        warn(
+            "requests cannot share a pass on this architecture, so batching gains nothing: several at once "
+            f"take as long as one after another. For a bug report: {reason}"
+        )
         target.state_size = _measure(target)
     if target.lockstep:
-        warn("requests share only this architecture's linear layers, so batching gains less than usual")
+        warn(
+            "requests share only this architecture's linear layers, so batching gains less than usual when "
+            "several arrive at once"
+        )
     if not target.packed and not _agrees_with_itself(target):
-        warn("its library computes a prompt otherwise than token by token, so its answers may be wrong")
+        warn(
+            "the library's code for this architecture gives other results for a whole prompt than token by "
+            "token, so its answers may be wrong. Prefer another model"
+        )
 
 
 def unshare(target: Target) -> None:

@@ -19,7 +19,7 @@ from paceline.engines.models.base import Ends, LoadError, tensors
 from paceline.engines.models.fitting import fit
 from paceline.engines.models.lora.loading import AdapterLoader
 from paceline.engines.models.quantize import quantize
-from paceline.engines.models.source import LIBRARY_ERRORS, Source, open_source
+from paceline.engines.models.source import LIBRARY_ERRORS, Source, cannot_run, open_source
 from paceline.engines.models.target import Target
 from paceline.engines.models.vision import open_vision
 
@@ -72,11 +72,9 @@ def read_weights(source: Source, backend: Backend, progress: Say) -> Running:
 def _running_it(bits: int | None = None) -> Iterator[None]:
     try:
         yield
-    except (*LIBRARY_ERRORS, IndexError) as error:
+    except LIBRARY_ERRORS as error:
         how = f" with quantize={bits}" if bits else ""  # a class may take packed weights for plain ones
-        raise LoadError(
-            f"it fails to run{how}: {type(error).__name__}: {str(error).strip()[:600]}"
-        ) from error
+        raise LoadError(cannot_run(error, how)) from error
 
 
 def sketch_ends(source: Source) -> Ends | None:
@@ -95,7 +93,10 @@ def load_ends(path: Path, backend: Backend) -> Ends:
         source.settle_positions()
         anatomy = dissect(source)
         if anatomy.embedding is None or anatomy.head is None or anatomy.width is None:
-            raise LoadError("the model's architecture gives no hidden states")
+            raise LoadError(
+                "the model's architecture gives no hidden states, the inner values from which a drafter "
+                "guesses"
+            )
         for name, module in source.language.named_modules():
             if module is anatomy.embedding or module is anatomy.head[0]:
                 if source.unread:  # that puts another module in its place
@@ -155,13 +156,19 @@ def load_target(
     weight_bytes += sum(adapter.nbytes for adapter in target.adapters.values())
     attends = target.dense or any(slot.attends and target.packed for slot in target.slots)
     if kv_bits is not None and not attends and not source.part:
-        warn(f"{kv_settings(kv_bits)} has no effect: this architecture keeps no plain keys and values")
+        warn(
+            f"{kv_settings(kv_bits)} has no effect: this architecture keeps no plain keys and values, so it "
+            "has no cache to quantise"
+        )
 
     target.weight_bytes, target.expert_share = weight_bytes, expert_share
     if not images:
         return target
     if target.ends is None:
-        warn("this architecture gives no hidden states, so it takes no drafter model and no images")
+        warn(
+            "this architecture gives no hidden states, the inner values that drafters and images need, so "
+            "it takes no drafter model and no images"
+        )
     else:
         progress("loading the vision tower")
         target.vision = open_vision(source, backend, target.ends.embed, warn)

@@ -49,7 +49,10 @@ def _build(old: Module, rope: Json, text: Json, usual_base: float, notes: list[s
     base = rope.get("rope_theta") or getattr(old, "base", usual_base)
     longest, paired = text.get("max_position_embeddings"), getattr(old, "traditional", False)
     if kind == "dynamic":
-        notes.append(f"dynamic RoPE scaling is not applied, so answers are right up to {longest} tokens")
+        notes.append(
+            f"dynamic RoPE scaling is not applied, so answers are right up to {longest} tokens. Keep "
+            "max_context within that"
+        )
         return nn.RoPE(dims, paired, base)
     if kind == "longrope":
         # transformers recomputes a sequence when it outgrows the short factors. Keys that are
@@ -58,8 +61,8 @@ def _build(old: Module, rope: Json, text: Json, usual_base: float, notes: list[s
         which = "long" if longest is None or longest > trained else "short"
         if which == "long" and rope["short_factor"] != rope["long_factor"]:
             notes.append(
-                f"LongRoPE uses its long factors throughout, so a sequence of up to {trained} tokens "
-                "gets other logits than with the short ones"
+                "LongRoPE uses its long factors throughout, as if every text were long, so a sequence "
+                f"of up to {trained} tokens may get another answer than from the original model"
             )
         stretch, scale = trained * rope.get("factor", 1), rope.get(f"{which}_mscale")
         scale = scale or rope.get("attention_factor")

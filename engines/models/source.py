@@ -1,6 +1,7 @@
 """A checkpoint as its library's model, with the weights not yet read."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from paceline.config.gguf.model import GgufModel, read_model
 from paceline.engines.backends.protocol import Backend, Module
 from paceline.engines.models import settings
 from paceline.engines.models.audit import unused_keys, unused_tensors
-from paceline.engines.models.base import LoadError, Trip
+from paceline.engines.models.base import LoadError, Trip, detail, reported
 from paceline.engines.models.gguf.weights import Unread, stand_ins
 from paceline.engines.models.mends import mend
 from paceline.engines.models.readers import LM, VLM, Reader, Tensors, is_spare
@@ -38,7 +39,8 @@ LIBRARY_ERRORS = (
     AssertionError,
     ArithmeticError,
 )
-
+_ANOTHER_COPY = "Download it again, or try another version of the model"
+_MISFIT = re.compile(r"parameters not in model|Missing \d+ parameters|Expected shape")  # as MLX says it
 
 # The forms in which mlx-vlm's classes take positions, each from [3, B, L]. The last are given tokens alone.
 _POSITIONS: tuple[Callable[[mx.array], mx.array] | None, ...] = (
@@ -123,8 +125,14 @@ class Source:
                     return
 
 
-def _said(error: BaseException, most: int = 600) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:most]}"
+def unreadable(error: BaseException) -> LoadError:
+    sentence = f"its files are damaged, or in a form that Paceline cannot read. {_ANOTHER_COPY}"
+    return LoadError(reported(sentence, detail(error)))
+
+
+def cannot_run(error: BaseException, how: str = "") -> str:
+    sentence = f"it fails to run{how}, so Paceline does not support this variant of its architecture"
+    return reported(f"{sentence}. Try another version of the model", detail(error))
 
 
 @contextmanager
@@ -134,7 +142,7 @@ def _as_load_error() -> Iterator[None]:
     except CheckpointError as error:
         raise LoadError(str(error)) from error
     except LIBRARY_ERRORS as error:
-        raise LoadError(_said(error)) from error
+        raise unreadable(error) from error
 
 
 Layouts = Callable[[Json], Iterable[tuple[Tensors, Json]]]
@@ -147,6 +155,19 @@ class _Built(NamedTuple):
     spelling: Json  # what the class was given
 
 
+def _unbuilt(family: object, complaints: dict[str, str]) -> LoadError:
+    """`complaints` are by library. Two that begin alike differ only in how they spell names."""
+    distinct: dict[str, str] = {}
+    for name, said in complaints.items():
+        distinct.setdefault(said[:40], f"{said} ({name})")
+    if any(map(_MISFIT.search, complaints.values())):
+        what = f"its weights are not those of the {family} model that its config describes"
+    else:
+        what = f"no {family} model can be built from its config"
+    advice = f"so it is damaged, or a variant that Paceline does not support. {_ANOTHER_COPY}"
+    return LoadError(reported(f"{what}, {advice}", *distinct.values()))
+
+
 def _build(path: Path, readers: list[Reader], configs: list[Json], layouts: Layouts) -> _Built:
     """The first model that takes every tensor in its shape."""
     complaints: dict[str, str] = {}
@@ -156,8 +177,8 @@ def _build(path: Path, readers: list[Reader], configs: list[Json], layouts: Layo
                 try:
                     return _Built(reader.build(path, spelling | added, tensors), reader, config, spelling)
                 except (*LIBRARY_ERRORS, SystemExit) as error:  # one exits for want of a package
-                    complaints.setdefault(reader.name, _said(error, 600 // len(readers)))
-    raise LoadError("; ".join(f"{complaint} ({name})" for name, complaint in complaints.items()))
+                    complaints.setdefault(reader.name, detail(error, 300))
+    raise _unbuilt(configs[0].get("model_type"), complaints)
 
 
 def _set_windows(source: Source, reference: Reference) -> set[str]:
@@ -185,16 +206,26 @@ def _mended(source: Source, built: _Built, stated: Json, reference: Reference, n
         and not text_of(built.spelling).get("rope_scaling")
         and "rope_parameters" not in done
     ):
-        raise LoadError(f"the {source.family} architecture cannot apply {scaling['type']} RoPE scaling")
+        raise LoadError(
+            f"the {source.family} architecture cannot apply {scaling['type']} RoPE scaling, with which its "
+            "config lengthens the context, so its answers would be wrong. Try a version of the model "
+            "without it"
+        )
     return list(dict.fromkeys(notes + unused_keys(stated, config, reference, built.model, done)))
 
 
 def _open_folder(path: Path, keep_stored: bool) -> Source:
     stated = settings.read_config(path)
     if "model_file" in stated:
-        raise LoadError("its config.json names a model_file, and Paceline never runs a checkpoint's code")
+        raise LoadError(
+            "its config.json names a model_file, and Paceline never runs a checkpoint's code. Try a "
+            "version of the model that needs none"
+        )
     if not (readers := [reader for reader in (LM, VLM) if reader.has(stated)]):
-        raise ValueError(f"Model type {stated.get('model_type')} not supported.")
+        raise LoadError(
+            f"its architecture, {stated.get('model_type')}, is not supported: "
+            "neither mlx-lm nor mlx-vlm has it. Choose another model, or try a later release of Paceline"
+        )
     stored, reference = Stored(path, stated), settings.consult(stated)
     # A key that is left out has the default of whatever wrote the file, if the tensors allow it.
     theirs = "transformers_version" in stated
@@ -206,7 +237,8 @@ def _open_folder(path: Path, keep_stored: bool) -> Source:
     source.warnings = _mended(source, built, stated, reference, unused_tensors(stored, config, model))
     if theirs and reference.refusal:
         source.warnings.append(
-            f"transformers refuses config.json, so its defaults are unknown: {reference.refusal}"
+            "transformers refuses config.json, so settings that the file leaves out may "
+            f"get other values than its author meant. For a bug report: {reference.refusal}"
         )
     return source
 
@@ -220,7 +252,10 @@ def _open_gguf(path: Path, mmproj: Path | None) -> Source:
     unread = Unread(built.model, gguf.parts, gguf.dtype)
     for name in tensors.keys() - {part.name for part in unread.parts}:
         if not is_spare(name, text_of(config)):
-            raise LoadError(f"the {config['model_type']} architecture has no place for its {name}")
+            raise LoadError(
+                f"it is a variant that Paceline does not support: the {config['model_type']} architecture "
+                f"has no place for its {name}. Try another version of the model"
+            )
     source = Source(path, config, built.model, gguf=gguf, unread=unread)
     notes = _mended(source, built, stated, reference, [])
     source.warnings = [*gguf.warnings, *(note.replace("config.json", "the GGUF file") for note in notes)]

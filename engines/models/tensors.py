@@ -9,7 +9,8 @@ from pathlib import Path
 import mlx.core as mx
 from mlx_vlm.fp8 import transform_fp8_weights
 
-from paceline.engines.models.readers import Tensors, read_file
+from paceline.engines.models.base import LoadError
+from paceline.engines.models.readers import HEAD, Tensors, read_file
 from paceline.engines.models.settings import Json, text_of
 
 SAMPLE = 1 << 16  # bytes
@@ -37,7 +38,10 @@ def weight_files(folder: Path, config: Json) -> list[Path]:
         if file.name != config.get("mtp_file")
     ]
     if not files:
-        raise FileNotFoundError(f"No safetensors found in {folder}")
+        raise LoadError(
+            f"{folder} holds no weights as .safetensors files. "
+            "Download the model again, or take a version that has them"
+        )
     return files
 
 
@@ -49,7 +53,10 @@ class Stored:
         for file in weight_files(folder, config):
             for name, tensor in read_file(file).items():
                 if name in self._files and not indexed:
-                    raise ValueError(f"{name} is in both {self._files[name].name} and {file.name}")
+                    raise LoadError(
+                        f"{name} is in both {self._files[name].name} and {file.name}, so its folder holds "
+                        "two copies of the weights. Remove the one that is not the model's"
+                    )
                 self.tensors[name], self._files[name] = tensor, file
 
     def start(self, name: str) -> bytes:
@@ -73,7 +80,7 @@ class Stored:
         if 0 < len(strays) < len(self._files):  # such as an adapter's
             forms.append(({name: value for name, value in plain.items() if name not in strays}, {}))
         for form, added in forms:
-            for named in filter(None, (form, _renamed(form))):
+            for named in filter(None, (form, _renamed(form), _unwrapped(form))):
                 yield named, added
                 if any(name.endswith(FUSED) or EXPERT.fullmatch(name) for name in named):
                     yield _regrouped(named, text_of(config)), added
@@ -103,6 +110,14 @@ def _renamed(tensors: Tensors) -> Tensors:
         renamed[name] = value
     newer_names = ("model.language_model.", "vision_tower.embeddings.")
     return renamed if any(name.startswith(newer_names) for name in tensors) else {}
+
+
+def _unwrapped(tensors: Tensors) -> Tensors:
+    """Without a first name that all but the head share, as GPT-2's "transformer". Empty if there is none."""
+    wrappers = {name.partition(".")[0] for name in tensors if not HEAD.match(name)}
+    if len(wrappers) != 1:
+        return {}
+    return {name.removeprefix(f"{min(wrappers)}."): value for name, value in tensors.items()}
 
 
 def _regrouped(stored: Tensors, text: Json) -> Tensors:

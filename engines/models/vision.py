@@ -21,7 +21,7 @@ from paceline.config.gguf.model import GgufModel
 from paceline.config.model_text import text_settings, tokenizer_file
 from paceline.config.vision import NoImages, image_id, placeholder
 from paceline.engines.backends.protocol import Backend, RowMap
-from paceline.engines.models.base import LoadError
+from paceline.engines.models.base import LoadError, detail, reported
 from paceline.engines.models.decoder import Decoder, ImageError, ImageFile
 from paceline.engines.models.source import LIBRARY_ERRORS, Source, open_vision_model
 from paceline.engines.models.tower import Inputs, Rows, Tower, unheeded
@@ -79,7 +79,10 @@ class Vision:
             if hasattr(processor.image_processor, "do_image_splitting") and self._one_tile:
                 processor.image_processor.do_image_splitting = False
         except (CheckpointError, *LIBRARY_ERRORS) as error:
-            raise ImageError(f"This model's image processor cannot be loaded: {error}") from error
+            raise ImageError(
+                "This model's image processor cannot be loaded, so it can take only text. Download the "
+                f"whole model again. For a bug report: {error}"
+            ) from error
         return processor
 
     def process(self, image: Image.Image) -> tuple[list[int], Inputs]:
@@ -145,9 +148,16 @@ def open_vision(
         stated = (stated.get("rope_parameters") or {}) | stated  # as transformers 4 wrote it, too
         model = open_vision_model(replace(source, config=source.config | {"vision_config": stated}), backend)
         for setting in unheeded(model, stated):
-            warn(f"{setting} in vision_config has no effect: mlx-vlm's tower does not read it")
+            warn(
+                f"{setting} in vision_config has no effect: mlx-vlm's tower does not read it, so answers "
+                "about images may differ from the original model's"
+            )
         files = partial(_processor_files, source.path, source.gguf)
         return Vision(Tower(model, backend, embed, live=model is source.whole), files, token, filled)
     except (NoImages, LoadError, *LIBRARY_ERRORS) as error:
-        warn(f"the model takes no images: {error}")
+        sentence = "the model takes no images, only text, since the part that reads them cannot be loaded"
+        if isinstance(error, LoadError):
+            warn(f"{sentence}: {error}")
+        else:
+            warn(reported(sentence, str(error) if isinstance(error, NoImages) else detail(error)))
         return None

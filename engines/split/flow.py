@@ -17,7 +17,7 @@ from paceline.engines.backends.hooks import intercept, uncompiled
 from paceline.engines.models.anatomy import PROBE_TOKENS, layers_of, leaves
 from paceline.engines.models.base import LoadError, tensors
 from paceline.engines.models.opaque import arrays_in, clone
-from paceline.engines.models.source import LIBRARY_ERRORS, Source
+from paceline.engines.models.source import LIBRARY_ERRORS, Source, cannot_run
 from paceline.engines.split.graph import Graph
 from paceline.engines.split.values import (
     Argument,
@@ -95,7 +95,9 @@ class _Call(NamedTuple):
 
 
 def _refuse(why: str) -> LoadError:
-    return LoadError(f"it cannot be split over machines: {why}")
+    return LoadError(
+        f"it cannot be split over machines: {why}. Serve it on one machine, quantised if need be"
+    )
 
 
 class _Watcher:
@@ -311,4 +313,4 @@ def trace_flow(source: Source) -> Flow:
         with uncompiled():  # the calls of a compiled function would be one node in the graph
             return _Tracer(source, _Watcher(source)).trace()
     except LIBRARY_ERRORS as error:
-        raise _refuse(f"it fails to run: {type(error).__name__}: {str(error).strip()[:600]}") from error
+        raise LoadError(f"it cannot be split over machines: {cannot_run(error)}") from error

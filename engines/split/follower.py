@@ -34,14 +34,17 @@ def _checked(path: Path, join: Join, progress: Callable[[str], None]) -> Ownersh
     ownership, layers = Ownership(path), range(*join.layers)
     if ownership.layout() != join.layout:
         raise LoadError(
-            f"{path} has another config, or tensors of other shapes or types, than the server's copy"
+            f"{path} has another config, or tensors of other shapes or types, than the server's copy. "
+            "Put the same model on both machines"
         )
     try:
         ownership.fetch(layers, progress)
     except CheckpointError as error:
         raise LoadError(str(error)) from error
     if join.samples not in (None, ownership.samples(layers)):
-        raise LoadError(f"{path} has other weights than the server's copy")
+        raise LoadError(
+            f"{path} has other weights than the server's copy. Put the same model on both machines"
+        )
     return ownership
 
 

@@ -75,7 +75,8 @@ class Leader:
             and not any(one.token_bytes for one in ownership.flow.layers)
         ):
             warn(
-                f"{kv_settings(spec.kv_bits)} has no effect: this architecture keeps no plain keys and values"
+                f"{kv_settings(spec.kv_bits)} has no effect: this architecture keeps no plain keys and "
+                "values, so it has no cache to quantise"
             )
         try:
             ownership.fetch(own, progress)
@@ -113,7 +114,8 @@ class Leader:
                 )
             if other.forms != part.describe(range(*member.report.layers)):
                 raise LoadError(
-                    f"the node {member.address} would send rows of other shapes or types than expected"
+                    f"the node {member.address} would send rows of other shapes or types than expected. "
+                    "Check that both machines have the same model and the same kind of device"
                 )
             member.report = replace(member.report, backend=other.backend, weight_bytes=other.weight_bytes)
         self.team.own = replace(self.team.own, backend=target.backend.name, weight_bytes=target.weight_bytes)
@@ -152,7 +154,8 @@ class Leader:
             target.enter([Feed(target.new_state(), mx.array(PROBE_TOKENS), len(PROBE_TOKENS), 0)])
         except LIBRARY_ERRORS as error:
             raise LoadError(
-                f"it cannot be split over machines: its forward reads its layers' caches ({error})"
+                "it cannot be split over machines: its forward reads its layers' caches. Serve it on "
+                f"one machine. For a bug report: {error}"
             ) from error
         others = cast("list[Loaded]", self.team.replies(self._progress))
         self._agree(target, others)

@@ -88,7 +88,8 @@ class Ring:
         backend = "ring" if devices is None else "jaccl"
         if not mx.distributed.is_available(backend):
             raise LoadError(
-                f"MLX has no {backend} here" + ", and MLX_IBV_DEVICES asks for it" * bool(devices)
+                f"this build of MLX has no {backend} backend to connect machines with"
+                + ", and MLX_IBV_DEVICES asks for it" * bool(devices)
             )
         places = [f"{self._host if at == rank else host}:{port}" for at, (host, port) in enumerate(addresses)]
         if devices is not None and not rank:  # each node dials it over a cable of its own

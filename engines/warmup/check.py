@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from paceline.config.device_trouble import device_trouble
 from paceline.engines.backends.stock.gpu import Ways
-from paceline.engines.models.base import Feed
+from paceline.engines.models.base import Feed, detail
 from paceline.engines.models.fitting import unshare, whole_keys
 from paceline.engines.models.source import LIBRARY_ERRORS
 from paceline.engines.models.state import ModelState
@@ -165,7 +165,7 @@ def _check(
         except LIBRARY_ERRORS as error:
             if device_trouble(str(error)):  # which passes, so nothing of it should be remembered
                 raise
-            score, raised[way] = _NO_RESULT, f"{type(error).__name__}: {error}"[:300]
+            score, raised[way] = _NO_RESULT, detail(error, 300)
         errors.setdefault(way, score)
         return score > tolerance
 

@@ -19,12 +19,18 @@ Say = Callable[[str], None]
 _MOST_ATTEMPTS = 2  # a race that ends the worker this often is left out
 
 _CONSEQUENCES: dict[Concession, str] = {
-    "alternatives": "some logits were wrong, so MLX's alternative kernels and compiled graphs are off",
-    "packing": "a shared pass differs from the library's own forward, so that runs for each request in turn",
+    "alternatives": (
+        "some results were wrong, so MLX's alternative kernels and compiled graphs are off, which costs "
+        "only speed"
+    ),
+    "packing": (
+        "a shared pass gives other results than the library's own code, "
+        "so that runs for each request in turn, which is slower"
+    ),
     "stacking": "its recurrent layers go wrong in a batch, so they run for each request in turn",
-    "batching": "a batch differs from its requests alone, so batching is off",
-    "rollback": "taking back rejected tokens goes wrong, so drafting is off",
-    "restoring": "a restored state goes wrong, so the prefix cache is off",
+    "batching": "a batch differs from its requests alone, so batching is off and requests take turns",
+    "rollback": "taking back rejected tokens goes wrong, so drafting is off, which costs only speed",
+    "restoring": "a restored state goes wrong, so the prefix cache is off and each prompt is read anew",
     "trust": "single tokens differ from a whole prompt even in the library, so answers may be wrong",
 }
 
@@ -76,7 +82,10 @@ def tune(spec: EngineSpec, target: Target, progress: Say, warn: Say, notify: Say
         if concession in conceded and not (concession == "stacking" and {"batching", "rollback"} & conceded):
             warn(f"the self-check found that on this GPU {consequence}{again}")
     if "packing" in conceded and spec.kv_bits is not None:
-        warn(f"{kv_settings(spec.kv_bits)} has no effect: the library's own forward holds the keys")
+        warn(
+            f"{kv_settings(spec.kv_bits)} has no effect: after the self-check the library's own code runs, "
+            "whose cache is not quantised"
+        )
     return found
 
 

@@ -236,7 +236,7 @@ def test_a_layer_that_is_read_and_never_called_is_refused(base, tmp_path, monkey
         ("vision_tower.q_proj", 1, "no place for its vision_tower.q_proj"),
         ("model.layers.0.mlp.up_proj", 1, "is 7 by 5"),
         ("model.layers.0.mlp.up_proj", np.nan, "NaNs"),
-        ("model.layers.0.input_layernorm", 1, "RMSNorm layers take no adapter"),
+        ("model.layers.0.input_layernorm", 1, "RMSNorm. take no adapter"),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_refused(base, tmp_path, name, value, reason):

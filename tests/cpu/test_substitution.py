@@ -138,4 +138,5 @@ def test_the_context_puts_everything_back_and_other_layers_are_named(backend):
     with pytest.raises(KeyError), backend.adopt(nn.Sequential(nn.Conv2d(3, 4, 3)))():
         raise KeyError
     assert (mx.fast.rms_norm, nn.gelu) == before
-    assert backend.fallbacks == ["the CPU kernels do not cover Conv2d layers, which run on stock MLX"]
+    [sentence] = backend.fallbacks
+    assert sentence.endswith("the CPU kernels do not cover Conv2d layers, which run on stock MLX")

@@ -12,6 +12,7 @@ from mlx_vlm import utils as vlm
 
 from paceline.engines.models.base import LoadError
 from paceline.engines.models.source import open_source, open_vision_model
+from tests.support import architectures
 from tests.support import checkpoints as made
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts/compare-with-transformers"))
@@ -132,9 +133,9 @@ def test_the_other_keys_of_published_configs_pass(tmp_path, name, published):
     ("changes", "said"),
     [
         ({"rope_parameters": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
-        ({"model_type": "unheard_of"}, "unheard_of not supported"),
+        ({"model_type": "unheard_of"}, "unheard_of, is not supported"),
         ({"model_file": "model.py"}, "never runs a checkpoint's code"),
-        ({"intermediate_size": 32}, "Expected shape"),
+        ({"intermediate_size": 32}, "its weights are not those of the llama model.*Download.*Expected shape"),
         ({"tie_word_embeddings": False}, "lm_head.weight"),
         ({"num_hidden_layers": 3}, "model.layers.3"),
     ],
@@ -152,13 +153,14 @@ def test_a_stored_head_of_a_tied_model_is_named_unless_it_is_a_copy(tmp_path, na
         open_source(write(tmp_path, name, weights | {"lm_head.weight": head})).warnings
         for head in (table, -table)
     )
-    assert other == [f"the {name} architecture does not use the stored lm_head.weight", *same]
+    assert other[0].startswith(f"the {name} architecture does not use the stored lm_head.weight.")
+    assert other[1:] == same
 
 
 def test_a_tensor_that_the_class_drops_is_named(tmp_path):
     extra = {"model.layers.0.self_attn.output_max": mx.ones(1), "mtp.fc.weight": mx.ones(1)}
     (warning,) = open_source(write(tmp_path, "gemma4_text", weights_of("gemma4_text") | extra)).warnings
-    assert warning.endswith("the stored model.layers.0.self_attn.output_max")
+    assert "the stored model.layers.0.self_attn.output_max. " in warning
 
 
 def test_thousands_of_tensors(tmp_path):
@@ -204,7 +206,8 @@ def test_which_files_are_read(tmp_path, indexed):
 
 def test_a_stray_file_is_named(tmp_path):
     mx.save_safetensors(str(write(tmp_path, "llama") / "adapters"), {"q_proj.lora_a": mx.ones(1)})
-    assert open_source(tmp_path).warnings == ["the llama architecture does not use the stored q_proj.lora_a"]
+    [sentence] = open_source(tmp_path).warnings
+    assert sentence.startswith("the llama architecture does not use the stored q_proj.lora_a.")
 
 
 @pytest.mark.parametrize("form", ["whole", "no vision_config", "null vision_config", "flat", "flat_text"])
@@ -257,3 +260,13 @@ def test_opening_reads_no_weight(tiny):
     assert mx.get_active_memory() - before < 1000 and source.warnings == []
     mx.eval([model.parameters() for model in models])
     assert mx.get_active_memory() - before > (folder / "model.safetensors").stat().st_size / 2
+
+
+def test_a_wrapper_that_all_tensors_share(tmp_path):
+    folder = architectures.write("gpt2", tmp_path / "gpt2")
+    right, stored = logits(folder), mx.load(str(folder / "model.safetensors"))
+    wrapped = {
+        name.replace("model.", "transformer.", 1): one.T if ".c_" in name else one
+        for name, one in stored.items()
+    }
+    close(logits(made.save(tmp_path / "wrapped", made.read_config(folder), wrapped)), right)

@@ -44,9 +44,11 @@ class CpuBackend:
         self._functions, self._fuser = Functions(device, self._report), Fuser(device)
 
     def _report(self, reason: Uncovered) -> None:
-        if (
-            sentence := f"the CPU kernels do not cover {reason}, which run on stock MLX"
-        ) not in self.fallbacks:
+        sentence = (
+            "part of the model runs slowly, though its answers are right: "
+            f"the CPU kernels do not cover {reason}, which run on stock MLX"
+        )
+        if sentence not in self.fallbacks:
             self.fallbacks.append(sentence)
 
     def _build(self, ours: Callable[..., Ours], stock: Callable[..., Stock], *parts: object) -> Ours | Stock:

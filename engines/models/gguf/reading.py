@@ -29,7 +29,10 @@ def _mapped(info: TensorInfo) -> Array:
                 stream.fileno(), lead + info.size, access=mmap.ACCESS_READ, offset=info.offset - lead
             )
     except (OSError, ValueError) as error:
-        raise LoadError(f"{info.name} cannot be read from {info.file}: {error}") from error
+        raise LoadError(
+            f"{info.name} cannot be read from {info.file}, so the file is damaged or incomplete. Download "
+            f"it again. For a bug report: {error}"
+        ) from error
     pages.madvise(mmap.MADV_WILLNEED)
     return np.frombuffer(pages, np.uint8, offset=lead).reshape(*info.shape[:-1], -1)
 

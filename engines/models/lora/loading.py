@@ -14,7 +14,7 @@ from paceline.config.errors import CheckpointError
 from paceline.engines.backends.protocol import Backend
 from paceline.engines.messages import AdapterSpec
 from paceline.engines.models.anatomy import PROBE_TOKENS, Anatomy
-from paceline.engines.models.base import Feed, LoadError, Say
+from paceline.engines.models.base import Feed, LoadError, Say, detail, reported
 from paceline.engines.models.lora.changes import Change, read_changes
 from paceline.engines.models.lora.deltas import Delta, kind_of
 from paceline.engines.models.lora.hooks import adapt, part_experts
@@ -36,8 +36,11 @@ def _digest(folder: AdapterFolder) -> bytes:
     return digest.digest()
 
 
-def _refusal(name: str, reason: object) -> LoadError:
-    return LoadError(f"the adapter {name} cannot be used: {reason}")
+def _refusal(name: str, error: Exception) -> LoadError:
+    advice = "Check that it was trained on this model. If so, merge it into the model, and serve that"
+    if type(error) is ValueError:
+        return LoadError(f"the adapter {name} cannot be used: {error}. {advice}")
+    return LoadError(reported(f"the adapter {name} cannot be used. {advice}", detail(error)))
 
 
 class AdapterLoader:
@@ -85,7 +88,9 @@ class AdapterLoader:
         places, made = self._places(folder), {}
         for (path, _), change in places.items():
             if kind_of(module := self._named[path]) is None:
-                raise ValueError(f"it changes {path}, and {type(module).__name__} layers take no adapter")
+                raise ValueError(
+                    f"it changes {path}, and layers of that kind ({type(module).__name__}) take no adapter"
+                )
             if id(change) not in made:
                 made[id(change)] = Delta(path, module, change, self._backend)
         holders = {path.rsplit(".", up)[0] for path, _ in places for up in range(path.count(".") + 1)}
@@ -125,7 +130,10 @@ class AdapterLoader:
             except LIBRARY_ERRORS as error:
                 raise _refusal(adapter.name, error) from error
         if not target.mixes_adapters:
-            warn("requests for different adapters cannot share a pass on this architecture")
+            warn(
+                "requests for different adapters cannot share a pass on this architecture, so they take "
+                "turns and are slower together"
+            )
 
     def _rehearse(self, target: "Target", adapter: Adapter) -> None:
         wanted = [(one[adapter], method) for (_, method), one in self._deltas.items() if adapter in one]

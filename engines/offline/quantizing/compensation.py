@@ -46,7 +46,7 @@ def factorise(moments: Floats, scales: Floats, added: Floats, groups: Collection
     for at in range(0, width, _BLOCK):
         moments[:, at : at + _BLOCK] = moments[order, at : at + _BLOCK]
     if lapack.spotrf(moments.T, lower=1, clean=0, overwrite_a=1)[1]:
-        raise FloatingPointError("its inputs' moments cannot be factorised")
+        raise FloatingPointError("its inputs' moments cannot be factorised. Try other text in --data")
     moments *= (sizes / scales)[order]
     roots = moments.diagonal().copy()
     moments /= roots[:, None]

@@ -90,7 +90,9 @@ class Reference:
         firsts = np.cumsum([0, *map(len, self._sequences)])[:-1]
         divergences, agreed, gains = np.delete(self.by_token(source, advance), firsts, axis=1)
         if not np.isfinite(divergences).all():
-            raise QuantizingError(f"the logits of {name}, or of its reference, are not finite")
+            raise QuantizingError(
+                f"the logits of {name}, or of its reference, are not finite, so one of the two is damaged"
+            )
         return Quality(
             name=name,
             size=size,

@@ -141,7 +141,9 @@ class LayerWork:
         for rows in (slice(first, first + step) for first in range(0, height, step)):
             weights = _floats(stored[experts, rows])
             if not np.isfinite(weights.sum()):
-                raise FloatingPointError(f"the weights of {matrix.path} are not finite")
+                raise FloatingPointError(
+                    f"the weights of {matrix.path} are not finite, so the model is damaged. Download it again"
+                )
             weights *= work.columns[experts, None]
             weights /= work.rows[experts, rows, None]
             rounder = Rounder(weights, factors, self._backend)

@@ -31,7 +31,10 @@ class Moments:
         rows = np.array(flat(use, use.x))
         lengths = np.einsum("ij,ij->i", rows, rows)
         if not np.isfinite(lengths).all():
-            raise FloatingPointError(f"the inputs of {use.matrix.path} are not finite")
+            raise FloatingPointError(
+                f"the inputs of {use.matrix.path} are not finite, so the model is damaged or its numbers "
+                "overflow"
+            )
         longest = _LONGEST * np.median(lengths)
         long = (lengths > longest) & (longest > 0)
         rows[long] *= np.sqrt(longest / lengths[long])[:, None]

@@ -17,6 +17,7 @@ from mlx.utils import tree_map
 
 from paceline.engines.backends.protocol import Module
 from paceline.engines.models.anatomy import first_array
+from paceline.engines.models.base import detail
 from paceline.engines.models.source import LIBRARY_ERRORS
 from paceline.engines.offline.quantizing.gradients import differentiable
 from paceline.engines.offline.quantizing.job import Tokens
@@ -210,7 +211,7 @@ class Probe:
             found: list[mx.array | None] = [*self._gradients(run, given, [change.astype(mx.float32)])]
             trace.change = found[0]
         except LIBRARY_ERRORS as error:  # the residual stream alone then carries the gradient down
-            self.failures[f"{type(error).__name__}: {str(error).strip()[:200]}"] = None
+            self.failures[detail(error, 200)] = None
             found = [change if change is not None and change.shape == given[0].shape else None]
             found += [None] * (len(given) - 1)
         trace.by_arguments[id(layer)] = [None, *found[1:]] if trace.follows[id(layer)] else found

@@ -134,7 +134,10 @@ class _Run:
         for fallback in ready.fallbacks:
             say(f"Warning: {fallback}")
         if engine.target.ends is None:
-            raise TrainingError(f"no drafter can be trained for {spec.model_id}: it gives no hidden states")
+            raise TrainingError(
+                f"no drafter can be trained for {spec.model_id}: it gives no hidden states, the inner "
+                "values from which a drafter guesses"
+            )
         self._ends, self._backend = engine.target.ends, engine.target.backend
         missing, writer = (
             [prompt for prompt in chosen if self._example(prompt) is None],

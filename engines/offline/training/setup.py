@@ -13,7 +13,7 @@ from paceline.config.drafters import kind_named
 from paceline.engines.drafters.loading import builder, describe, known_kind, open_drafter
 from paceline.engines.drafters.shortlist import Shortlist, read_shortlist
 from paceline.engines.drafters.source import DrafterSource
-from paceline.engines.models.base import Ends, LoadError
+from paceline.engines.models.base import Ends, LoadError, detail, reported
 from paceline.engines.offline.training.job import Job, TrainingError
 from paceline.engines.offline.training.learner import Learner
 from paceline.engines.offline.training.loss import Loss, head_rows
@@ -58,7 +58,7 @@ def make_student(job: Job, model: Checkpoint, loaded: Ends | None = None) -> Stu
     except LoadError as error:
         reason = str(error)
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        reason = f"its config is malformed ({error!r})"
+        reason = reported("its config is malformed", detail(error))
     raise TrainingError(f"cannot start from {job.start}: {reason}" if job.start else reason)
 
 
