@@ -10,7 +10,7 @@ from mlx import nn
 from paceline.config.checkpoint import Checkpoint
 from paceline.config.drafters import DrafterKind, kind_of
 from paceline.engines.backends.protocol import Module
-from paceline.engines.models.base import LoadError, tensors
+from paceline.engines.models.base import LoadError, some, tensors
 
 Weights = dict[str, mx.array]
 
@@ -44,10 +44,6 @@ def read_weights(files: list[Path]) -> Weights:
     return weights
 
 
-def _some(names: set[str]) -> str:
-    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def fill(module: Module, weights: Weights, config: dict[str, Any]) -> None:
     """Loads every tensor, and refuses any that is missing, unknown or misshapen."""
 
@@ -69,12 +65,12 @@ def fill(module: Module, weights: Weights, config: dict[str, Any]) -> None:
     shapes = {name: array.shape for name, array in tensors(module.parameters()).items()}
     if unknown := weights.keys() - shapes.keys():
         raise LoadError(
-            f"it is a variant that Paceline does not support, since it has unknown tensors: {_some(unknown)}"
+            f"it is a variant that is not supported, since it has unknown tensors: {some(unknown, 3)}"
         )
     if missing := shapes.keys() - weights.keys():
         raise LoadError(
-            "it is incomplete, or a variant that Paceline does not support, since it lacks tensors: "
-            f"{_some(missing)}"
+            "it is incomplete, or a variant that is not supported, since it lacks tensors: "
+            f"{some(missing, 3)}"
         )
     for name, shape in shapes.items():
         if weights[name].shape != shape:

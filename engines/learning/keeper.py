@@ -22,7 +22,7 @@ from paceline.engines.learning.answers import Answer, Shelf, describe
 from paceline.engines.learning.course import choose_course
 from paceline.engines.learning.record import Record, drafter_folder, is_due, is_enough, read_record
 from paceline.engines.messages import Course, EngineSpec, Learning
-from paceline.engines.models.base import LoadError
+from paceline.engines.models.base import LoadError, Say
 from paceline.engines.models.identity import weights_identity
 from paceline.engines.models.target import Target
 
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     from paceline.engines.loop.sequence import Sequence
 
 _MOST_TOKENS = 2048  # of one answer: its last
-
-Say = Callable[[str], None]
 
 
 class _Interrupted(Exception):
@@ -103,8 +101,8 @@ class Keeper:
         """The drafter that should be in service, unless it is. If that is damaged, the one before."""
         assert self._course is not None
         spec, target = self._spec, self._target
-        for number in (self._record.serving, self._record.previous):
-            if number is None or number == self._serving:
+        for number in self._record.drafters:
+            if number == self._serving:
                 break
             if number in self._refused:
                 continue

@@ -107,7 +107,7 @@ class _Lesson:
 
     def _in_service(self) -> tuple[int | None, Path | None]:
         """As the worker finds it: a drafter that has been damaged or deleted does not count."""
-        for number in filter(None, (self._record.serving, self._record.previous)):
+        for number in self._record.drafters:
             if self._loads(folder := drafter_folder(self._course, number)):
                 return number, folder
         return None, Path(self._course.start) if self._course.start else None
@@ -215,7 +215,7 @@ class _Lesson:
         )
         record.lessons = [*record.lessons, result][-_KEPT_RESULTS:]
         write_record(self._course, record)
-        kept = {drafter_folder(self._course, one) for one in (record.serving, record.previous) if one}
+        kept = {drafter_folder(self._course, one) for one in record.drafters}
         for folder in {*self._folder.glob("drafter-*")} - kept:
             shutil.rmtree(folder, ignore_errors=True)
 

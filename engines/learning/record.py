@@ -33,6 +33,11 @@ class Record(msgspec.Struct, kw_only=True):
     lessons: list[LessonResult] = []  # the latest
     rebuilt: bool = False  # from the drafters' folders, since the file was damaged
 
+    @property
+    def drafters(self) -> list[int]:
+        """Those that are kept, in the order in which they are tried."""
+        return [number for number in (self.serving, self.previous) if number]
+
 
 class _Versioned(msgspec.Struct):
     version: int

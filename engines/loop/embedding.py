@@ -7,8 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from paceline.engines.loop.loading import Say, limit_memory, open_backend
+from paceline.engines.loop.loading import limit_memory, open_backend
 from paceline.engines.messages import EngineSpec, Event, Failed, Finished, Progress, Ready, Report, Request
+from paceline.engines.models.base import Say
 from paceline.engines.models.encoder import load_encoder
 
 _TRIAL_TOKENS = 16

@@ -23,6 +23,7 @@ from paceline.engines.governor.learnt import Learnt
 from paceline.engines.loop.importance import can_score
 from paceline.engines.loop.model import LoadedModel, draft_model_in
 from paceline.engines.messages import EngineSpec, Event, Ready
+from paceline.engines.models.base import Say
 from paceline.engines.models.identity import checkpoint_identity
 from paceline.engines.models.loading import load_target
 from paceline.engines.models.target import Target
@@ -40,8 +41,6 @@ _PLAN_MARGIN = 1.05  # the plan is an estimate from the checkpoint's headers
 _WIRED_SLACK = (
     64 * 2**20
 )  # Metal counts whole pages and a heap of its own; a weight that does not fit is left out
-
-Say = Callable[[str], None]
 
 
 def _policy(spec: EngineSpec, drafters: list[Drafter], scorer: Drafter | None, warn: Say) -> Policy:

@@ -65,6 +65,9 @@ class Scheduler:
         self._flush()
         self._announced, self._quiet_until = progress, time.monotonic() + self._gather_s
 
+    def _fail(self, name: str, error: RequestError) -> None:
+        self._outbox.append(Failed(name, error.cause, str(error)))
+
     def submit(self, request: Request) -> None:
         try:
             if request.images:
@@ -72,7 +75,7 @@ class Scheduler:
             elif ready := self._choosing.submit(request):
                 self._admit(ready)
         except RequestError as error:
-            self._outbox.append(Failed(request.id, error.cause, str(error)))
+            self._fail(request.id, error)
             self._flush()
 
     def _receive_images(self) -> None:
@@ -87,7 +90,7 @@ class Scheduler:
                 return
             self._admit(arrival.request, images)
         except RequestError as error:
-            self._outbox.append(Failed(arrival.request.id, error.cause, str(error)))
+            self._fail(arrival.request.id, error)
             self._flush()
         self._arrivals.remove(arrival)
 
@@ -105,7 +108,7 @@ class Scheduler:
         try:
             sequence = Sequence(request, self._engine, images)
         except RequestError as error:
-            self._outbox.append(Failed(request.id, error.cause, str(error)))
+            self._fail(request.id, error)
         else:
             self._sequences.append(sequence)
             self._sequences.sort(key=lambda one: -one.request.priority)
@@ -380,7 +383,7 @@ class Scheduler:
         for sequence in [one for one in self._sequences if one.outcome is not None]:
             outcome = sequence.outcome
             if isinstance(outcome, RequestError):
-                self._outbox.append(Failed(sequence.id, outcome.cause, str(outcome)))
+                self._fail(sequence.id, outcome)
             elif outcome is not None:
                 self._outbox.append(Finished(sequence.id, outcome))
             self._flush()

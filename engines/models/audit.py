@@ -5,7 +5,7 @@ import inspect
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from paceline.engines.backends.protocol import Module
+from paceline.engines.models.base import some
 from paceline.engines.models.mends import SCALINGS, TRAINED
 from paceline.engines.models.readers import HEAD, Tensors, is_spare
 from paceline.engines.models.settings import INERT, ROPE, Json, Reference, by_layer_type, text_of
@@ -81,11 +82,6 @@ class Reading:
             self.keys.add("rope_theta")  # it has no positions to turn
 
 
-def _listed(items: Iterable[str], most: int = 6) -> str:
-    names = sorted(items)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
 def _unused_rope(text: Json, reading: Reading, used: set[str]) -> Iterator[tuple[str, Any]]:
     ropes = text.get("rope_parameters") or {}
     for rope in ropes.values() if by_layer_type(ropes) else [ropes]:
@@ -126,7 +122,7 @@ def unused_keys(stated: Json, config: Json, reference: Reference, model: Module,
         (ignored if known else unknown)[key] = value
 
     def listed(keys: Json) -> str:
-        return _listed((f"{key} = {json.dumps(value)[:40]}" for key, value in keys.items()), 20)
+        return some((f"{key} = {json.dumps(value)[:40]}" for key, value in keys.items()), 20)
 
     family = config.get("model_type")
     return [
@@ -171,7 +167,7 @@ def unused_tensors(stored: Stored, config: Json, model: Module) -> list[str]:
     left = [name for name in left if not (HEAD.search(name) and is_copy(name))]
     return [
         (
-            f"the {config.get('model_type')} architecture does not use the stored {_listed(left)}. If those "
+            f"the {config.get('model_type')} architecture does not use the stored {some(left, 6)}. If those "
             "weights belong to the model, its answers may differ from the original's"
         )
     ] * bool(left)

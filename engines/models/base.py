@@ -1,6 +1,6 @@
 """What the decode loop needs from a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,6 +28,12 @@ def detail(error: BaseException, most: int = 600) -> str:
 
 def reported(sentence: str, *details: str) -> str:
     return f"{sentence}. For a bug report: {'; '.join(details)}"
+
+
+def some(names: Iterable[str], most: int) -> str:
+    """The first few, and how many more there are."""
+    every = sorted(names)
+    return ", ".join(every[:most]) + f" and {len(every) - most} more" * (len(every) > most)
 
 
 def tensors(tree: object) -> dict[str, mx.array]:

@@ -3,7 +3,7 @@
 import importlib.util
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,12 @@ from mlx_vlm.reranker_loader import load_sequence_classification_model
 from paceline.config.checkpoint import read_checkpoint
 from paceline.config.reranker import stages_of
 from paceline.engines.backends.protocol import Backend, Module
-from paceline.engines.models.base import LoadError, tensors
+from paceline.engines.models.base import LoadError, Say, tensors
 from paceline.engines.models.mpnet import load_mpnet
 from paceline.engines.models.quantize import quantize
 from paceline.engines.models.source import LIBRARY_ERRORS, unreadable
 
 Rows = Sequence[list[int]]
-Warn = Callable[[str], None]
 
 _STAGES = ("Transformer", "Pooling", "Dense", "Normalize")
 
@@ -70,7 +69,7 @@ def _padded(rows: Rows, filler: int) -> mx.array:
 class Encoder(ABC):
     name: str  # of the engine
 
-    def __init__(self, path: Path, backend: Backend, bits: int | None, warn: Warn) -> None:
+    def __init__(self, path: Path, backend: Backend, bits: int | None, warn: Say) -> None:
         """Raises LoadError. It has run once when this returns."""
         try:
             self._config = config = _read(path / "config.json")
@@ -97,7 +96,7 @@ class Encoder(ABC):
         return result
 
     @abstractmethod
-    def _load(self, path: Path, stages: dict[str, str], warn: Warn) -> Module: ...
+    def _load(self, path: Path, stages: dict[str, str], warn: Say) -> Module: ...
 
     @abstractmethod
     def _result(self, output: Any, mask: mx.array, dimensions: int | None) -> mx.array: ...
@@ -108,7 +107,7 @@ class EmbeddingModel(Encoder):
 
     name = "embedding"
 
-    def _load(self, path: Path, stages: dict[str, str], warn: Warn) -> Module:
+    def _load(self, path: Path, stages: dict[str, str], warn: Say) -> Module:
         family = self._config.get("model_type")
         self._pooling = _read(path / stages.get("Pooling", "1_Pooling") / "config.json")
         if self._pooling is None:
@@ -143,7 +142,7 @@ class CrossEncoder(Encoder):
 
     name = "reranker"
 
-    def _load(self, path: Path, stages: dict[str, str], warn: Warn) -> Module:
+    def _load(self, path: Path, stages: dict[str, str], warn: Say) -> Module:
         return load_sequence_classification_model(path, lazy=True)
 
     def _result(self, output: Any, mask: mx.array, dimensions: int | None) -> mx.array:
@@ -151,6 +150,6 @@ class CrossEncoder(Encoder):
         return logits
 
 
-def load_encoder(path: Path, backend: Backend, bits: int | None, warn: Warn) -> Encoder:
+def load_encoder(path: Path, backend: Backend, bits: int | None, warn: Say) -> Encoder:
     kind = CrossEncoder if read_checkpoint(path).reranker else EmbeddingModel
     return kind(path, backend, bits, warn)

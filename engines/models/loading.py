@@ -15,7 +15,7 @@ from paceline.engines.backends.protocol import Backend, Module, Running
 from paceline.engines.backends.stock.block import widen_experts
 from paceline.engines.messages import AdapterSpec, loading_layer
 from paceline.engines.models.anatomy import dissect, holds_experts, layers_of
-from paceline.engines.models.base import Ends, LoadError, tensors
+from paceline.engines.models.base import Ends, LoadError, Say, tensors
 from paceline.engines.models.fitting import fit
 from paceline.engines.models.lora.loading import AdapterLoader
 from paceline.engines.models.quantize import quantize
@@ -26,8 +26,6 @@ from paceline.engines.models.vision import open_vision
 if TYPE_CHECKING:
     from paceline.engines.split.part import Part
 
-Say = Callable[[str], None]
-
 
 def _ignore(_: str) -> None:
     pass
@@ -35,6 +33,11 @@ def _ignore(_: str) -> None:
 
 def _nbytes(module: Module) -> int:
     return sum(array.nbytes for array in tensors(module.parameters()).values())
+
+
+def nothing_to_pack(kv_bits: KvBits) -> str:
+    why = "this architecture keeps no plain keys and values, so it has no cache to quantise"
+    return f"{kv_settings(kv_bits)} has no effect: {why}"
 
 
 def quantize_source(source: Source, bits: int, backend: Backend, warn: Say) -> None:
@@ -156,10 +159,7 @@ def load_target(
     weight_bytes += sum(adapter.nbytes for adapter in target.adapters.values())
     attends = target.dense or any(slot.attends and target.packed for slot in target.slots)
     if kv_bits is not None and not attends and not source.part:
-        warn(
-            f"{kv_settings(kv_bits)} has no effect: this architecture keeps no plain keys and values, so it "
-            "has no cache to quantise"
-        )
+        warn(nothing_to_pack(kv_bits))
 
     target.weight_bytes, target.expert_share = weight_bytes, expert_share
     if not images:

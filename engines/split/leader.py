@@ -13,11 +13,11 @@ import msgspec
 from msgspec.structs import replace
 
 from paceline.config.errors import CheckpointError
-from paceline.config.packing import kv_settings
 from paceline.engines.backends.protocol import Backend
 from paceline.engines.messages import OPENING_RING, EngineSpec, Event, MachineReport
 from paceline.engines.models.anatomy import PROBE_TOKENS
-from paceline.engines.models.base import Feed, LoadError
+from paceline.engines.models.base import Feed, LoadError, Say
+from paceline.engines.models.loading import nothing_to_pack
 from paceline.engines.models.source import LIBRARY_ERRORS
 from paceline.engines.models.target import Target
 from paceline.engines.split.link import differing, versions
@@ -30,8 +30,6 @@ from paceline.engines.split.sharing import share_out
 from paceline.engines.split.team import Team
 from paceline.engines.warmup.check import Check
 from paceline.engines.warmup.tuning import Tuning
-
-Say = Callable[[str], None]
 
 
 def _rdma_devices(ranks: list[int]) -> list[list[str | None]] | None:
@@ -74,10 +72,7 @@ class Leader:
             and self.part
             and not any(one.token_bytes for one in ownership.flow.layers)
         ):
-            warn(
-                f"{kv_settings(spec.kv_bits)} has no effect: this architecture keeps no plain keys and "
-                "values, so it has no cache to quantise"
-            )
+            warn(nothing_to_pack(spec.kv_bits))
         try:
             ownership.fetch(own, progress)
         except CheckpointError as error:

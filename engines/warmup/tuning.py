@@ -1,7 +1,5 @@
 """A model's first load on a GPU: time the alternatives, check the results, and remember both."""
 
-from collections.abc import Callable
-
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -10,11 +8,10 @@ from paceline.config.packing import kv_settings
 from paceline.engines.backends.stock.gpu import Gpu, Ways
 from paceline.engines.backends.stock.race import Heat, race
 from paceline.engines.messages import EngineSpec
+from paceline.engines.models.base import Say
 from paceline.engines.models.target import Target
 from paceline.engines.warmup.check import Check, Concession, compile_batches, concede, self_check
 from paceline.engines.warmup.notebook import Notebook
-
-Say = Callable[[str], None]
 
 _MOST_ATTEMPTS = 2  # a race that ends the worker this often is left out
 

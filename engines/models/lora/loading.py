@@ -37,7 +37,7 @@ def _digest(folder: AdapterFolder) -> bytes:
 
 
 def _refusal(name: str, error: Exception) -> LoadError:
-    advice = "Check that it was trained on this model. If so, merge it into the model, and serve that"
+    advice = "Check that it was trained on this model. Some adapters work only once merged into it"
     if type(error) is ValueError:
         return LoadError(f"the adapter {name} cannot be used: {error}. {advice}")
     return LoadError(reported(f"the adapter {name} cannot be used. {advice}", detail(error)))

@@ -17,6 +17,7 @@ import numpy.typing as npt
 from mlx import nn
 
 from paceline.engines.backends.hooks import replaced
+from paceline.engines.models.base import some
 from paceline.engines.models.lora.changes import Change, Reals
 from paceline.engines.models.readers import Tensors
 from paceline.engines.models.source import LIBRARY_ERRORS, Source
@@ -203,5 +204,4 @@ class Naming:
 
 
 def no_place(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 1} more" * (len(names) > 1)
-    return f"the language model has no place for its {names[0]}{more}"
+    return f"the language model has no place for its {some(names, 1)}"

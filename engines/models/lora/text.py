@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -31,7 +32,7 @@ def _templates(path: Path) -> set[str]:
     if (source := text_file(path, "chat_template.jinja")) is not None:
         return {source.decode().strip()}
     stated = (text_settings(path, name) for name in ("chat_template.json", "tokenizer_config.json"))
-    found = next(filter(None, (one.get("chat_template") for one in stated)), [])
+    found: Any = next(filter(None, (one.get("chat_template") for one in stated)), [])
     return {found.strip()} if isinstance(found, str) else {one["template"].strip() for one in found}
 
 
