@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from paceline.config.checkpoint import Checkpoint, Tensor, _read_header, _read_object, check_name
+from paceline.config.checkpoint import Checkpoint, Tensor, check_name, read_object, read_tensors
 from paceline.config.errors import CheckpointError
 
 CONFIG = "adapter_config.json"
@@ -105,7 +105,7 @@ def _read_mlx(file: Path, config: dict[str, Any]) -> AdapterFolder:
     scale, rank = (_number(stated.get(key), f"lora_parameters.{key}") for key in ("scale", "rank"))
     layers = {
         name: Tuned(own, scale, _sizes(name, own, rank, peft=False, dora=kind == "dora"))
-        for name, own in _by_layer(_read_header(file), _MLX_ROLES).items()
+        for name, own in _by_layer(read_tensors(file), _MLX_ROLES).items()
     }
     return AdapterFolder(file, False, layers)
 
@@ -133,7 +133,7 @@ def _read_peft(file: Path, config: dict[str, Any]) -> AdapterFolder:
     if unknown := [key for key, value in config.items() if value and not _PEFT_KEYS.fullmatch(key)]:
         raise ValueError(f"its setting {unknown[0]} is not supported: merge it into the model instead")
     layers, dora = {}, bool(config.get("use_dora"))
-    for name, own in _by_layer(_read_header(file), _PEFT_ROLES).items():
+    for name, own in _by_layer(read_tensors(file), _PEFT_ROLES).items():
         rank = _for_layer(config, "r", "rank_pattern", name)
         sizes = _sizes(name, own, rank, peft=True, dora=dora)
         if dora and "a" in own and own["a"].name.endswith("embedding_A"):
@@ -150,7 +150,7 @@ def read_adapter(folder: Path) -> AdapterFolder:
             raise ValueError("it is a file, not a folder" if folder.exists() else "there is no such folder")
         if not (folder / CONFIG).is_file():
             raise ValueError(f"it has no {CONFIG}, which mlx-lm and PEFT write beside the weights")
-        config = _read_object(folder / CONFIG)
+        config = read_object(folder / CONFIG)
         file = folder / (_PEFT_FILE if (peft := "peft_type" in config) else _MLX_FILE)
         if file.is_file():
             return (_read_peft if peft else _read_mlx)(file, config)

@@ -144,12 +144,12 @@ def read_checkpoint(path: Path, mmproj: "Mmproj" = None) -> Checkpoint:
             raise CheckpointError(f"mmproj goes with a GGUF model, and {path} is not one")
         if not (path / "config.json").is_file():
             raise CheckpointError(f"{path} is not a model's folder: it has no config.json")
-        config = _read_object(path / "config.json")
+        config = read_object(path / "config.json")
         if "model_file" in config:
             raise CheckpointError(
                 f"{path} needs Python code of its own (model_file), and Paceline never runs any"
             )
-        tensors = tuple(tensor for file in weight_files(path) for tensor in _read_header(file))
+        tensors = tuple(tensor for file in weight_files(path) for tensor in read_tensors(file))
         kind = kind_of(config, [tensor.name for tensor in tensors])
         thinks = any(map(_THINKING.search, _templates(path, None)))
         created, reranker = int((path / "config.json").stat().st_mtime), _reranker(path, config)
@@ -201,7 +201,7 @@ def _read_json(file: Path) -> Any:
         raise CheckpointError(f"{file} is not valid JSON: {error}") from None
 
 
-def _read_object(file: Path) -> dict[str, Any]:
+def read_object(file: Path) -> dict[str, Any]:
     if not isinstance(value := _read_json(file), dict):
         raise CheckpointError(f"{file} does not hold a JSON object")
     return value
@@ -226,7 +226,7 @@ def _encoder_context(path: Path, config: dict[str, Any], reranker: Reranker | No
         positions -= 1 + (pad if isinstance(pad := config.get("pad_token_id"), int) else 1)
     limits = [positions, _EMBEDDING_CONTEXT]
     for name, key in (("sentence_bert", "max_seq_length"), ("tokenizer", "model_max_length")):
-        if (file := path / f"{name}_config.json").is_file() and (stated := _read_object(file).get(key)):
+        if (file := path / f"{name}_config.json").is_file() and (stated := read_object(file).get(key)):
             limits.append(stated)
             break
     return min(limit for limit in limits if isinstance(limit, int) and limit > 0)
@@ -248,7 +248,7 @@ def weight_files(path: Path) -> list[Path]:
     return files
 
 
-def _read_header(file: Path) -> list[Tensor]:
+def read_tensors(file: Path) -> list[Tensor]:
     with file.open("rb") as stream:
         start = stream.read(8)
         if start == b"version ":

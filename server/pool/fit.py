@@ -51,7 +51,7 @@ def fit_of(location: str, catalog: Catalog, budget: int) -> Fit:
         message = (
             f"It does not fit: it needs {format_bytes(least)}, and models may use {format_bytes(budget)}."
         )
-        message += " With quantize = 4 it would." if smaller and smaller.least <= budget else ""
+        message += " It would with its quantize setting at 4." if smaller and smaller.least <= budget else ""
     if here:
         message += " It is downloaded already."
     else:

@@ -59,8 +59,11 @@ def test_a_model_is_checked_downloaded_configured_and_removed(page, server, tiny
     press(dialog, "Save")
     expect(dialog.get_by_role("alert")).to_have_text("Saved.")
     assert saved(server)["models"]["owner/model"] == own
-    press(dialog, "Close")
     expect(row).to_contain_text("also called <i>short")
+    press(dialog, "Reset all")
+    press(page.get_by_role("dialog", name="Reset all settings"), "Reset")
+    expect(dialog).to_have_count(0)
+    assert "owner/model" not in saved(server).get("models", {})
 
     press(row, "Remove")
     expect(dialog).to_contain_text("cannot be undone")
@@ -72,7 +75,6 @@ def test_a_model_is_checked_downloaded_configured_and_removed(page, server, tiny
     expect(page.get_by_role("dialog", name="owner/model was removed")).to_contain_text("That freed")
     expect(row).to_have_count(0)
     press(dialog, "Close")
-    server.http.delete("/admin/api/models/owner/model/settings")
 
 
 def test_a_model_that_does_not_fit_and_a_download_that_is_cancelled(page):

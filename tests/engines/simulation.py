@@ -119,7 +119,7 @@ _MOE = _head({1: 1, 2: 1.59, 3: 1.85, 5: 2.44, 8: 3.32})
 _DENSE_27B = _head({1: 1, 2: 1.11, 3: 1.34})
 _DENSE_70B = _head({1: 1, 3: 1.12, 5: 1.42, 8: 2.21, 12: 3.88})
 
-# Each case is a machine and the chance that a draft token is right. docs/drafting.md gives the sources.
+# Each case is a machine and the chance that a draft token is right. docs/testing.md gives the sources.
 CASES = {
     "M4 Pro, thinking on": (_block({16: 7.3}), rate_for(9.49, 15)),
     "M4 Pro, thinking off, worst": (_block({16: 10.6}), rate_for(2.71, 15)),

@@ -1,1 +1,1 @@
-"""`paceline quantize`: a calibrated checkpoint, a layer at a time. docs/quantization.md has the method."""
+"""`paceline quantize`: a calibrated checkpoint, a layer at a time. docs/architecture.md has the method."""

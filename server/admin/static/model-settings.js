@@ -35,8 +35,15 @@ export async function editSettings(name) {
     return "Saved.";
   }
 
+  function reset() {
+    const effect = el("p", {}, `Its section is removed from ${first.file}. A model that only this names is no longer served.`);
+    const run = () => call(path, { method: "DELETE" });
+    ask(`Reset all settings of ${name}?`, effect, { label: "Reset", danger: true, run });
+  }
+
   const where = el("p.muted", {}, `Changes are saved in ${first.file}. Empty a field to go back to its default.`);
-  const dialog = ask(`Settings of ${name}`, [where, holder], { label: "Save", run: save, meanwhile: "Checking…" });
+  const choices = [{ label: "Save", run: save, meanwhile: "Checking…" }, { label: "Reset all", run: reset }];
+  const dialog = ask(`Settings of ${name}`, [where, holder], ...choices);
   edited = { name, note: el("div.pending") };
   dialog.querySelector("footer").prepend(edited.note);
   show(first);
