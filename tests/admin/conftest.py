@@ -35,8 +35,9 @@ def server(tiny, tmp_path_factory):
             yield running
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
+    """No longer than that: while it is open, Playwright's event loop keeps others from running."""
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
         pytest.skip("there is no Chromium on PATH")
@@ -44,7 +45,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def watched_page(browser, server):
     """Fails if a script throws, breaks the content policy, or loads anything from elsewhere."""
 

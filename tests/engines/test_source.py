@@ -166,7 +166,7 @@ def test_a_tensor_that_the_class_drops_is_named(tmp_path):
 def test_thousands_of_tensors(tmp_path):
     extra = {f"model.layers.0.self_attn.output_max.{index}": mx.ones(1) for index in range(2000)}
     (warning,) = open_source(write(tmp_path, "gemma4_text", weights_of("gemma4_text") | extra)).warnings
-    assert warning.endswith("and 1994 more")
+    assert "and 1994 more." in warning
 
 
 def test_an_mtp_head_stored_as_one_more_layer_is_left_aside(tmp_path):

@@ -37,7 +37,8 @@ def fuzzed_server(folder, limits, encoders):
     config = "allow_remote_images = false\nmax_tokens = 8\nthreads = 1\n[limits]\n"
     config += "".join(f"{key} = {value}\n" for key, value in limits.given().items())
     config += "".join(f'[models.{name}]\npath = "{path}"\npreload = true\n' for name, path in models.items())
-    with serve(config=config.replace(f"[models.{CHAT}]", f"[models.{CHAT}]\nmax_context = 4096")) as server:
+    config = config.replace(f"[models.{CHAT}]", f"[models.{CHAT}]\nmax_context = 4096")
+    with serve(config=config, env={"HF_HUB_OFFLINE": 1, "HF_HUB_CACHE": "hub"}) as server:  # it may pull
         yield server
 
 

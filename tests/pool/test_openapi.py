@@ -22,7 +22,7 @@ def aim(case, model):
 
 def test_no_request_that_the_schema_allows_or_forbids_gets_a_500(tiny):
     statuses, failures = Counter(), []
-    env = {"HF_HUB_OFFLINE": 1, "PACELINE_MAX_TOKENS": 8}
+    env = {"HF_HUB_OFFLINE": 1, "HF_HUB_CACHE": "hub", "PACELINE_MAX_TOKENS": 8}
     with serve("--model", tiny.hybrid, "--max-context", 512, env=env) as server:
         schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
 

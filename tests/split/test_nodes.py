@@ -24,7 +24,8 @@ from tests.support.nodes import KEY, node, serve_split
 from tests.support.server import serve, until
 from tests.support.split import in_one_process, split_spec
 
-QUICK = {"PACELINE_RECOVERY__NODE_SILENCE_S": 3}
+# Lookup would remember an answer, and finish it before it could be interrupted.
+QUICK = {"PACELINE_RECOVERY__NODE_SILENCE_S": 3, "PACELINE_DISABLE": "lookup"}
 LONG = "Say it again. " * 60
 
 
