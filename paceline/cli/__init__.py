@@ -37,6 +37,15 @@ _JOBS = {
     "quantize",
     "node",
 }  # that may run for hours with nobody at the keyboard
+_FROM_OLLAMA = {
+    "run": "Use `paceline chat --model NAME`",
+    "list": "Use `paceline models`",
+    "ls": "Use `paceline models`",
+    "show": "`paceline models` describes every model, and the dashboard shows its settings",
+    "stop": "Unload a model in the dashboard, at /admin",
+    "create": "For a model with settings of its own, make a profile in the dashboard, at /admin",
+    "cp": "For a second name, give the model an alias in the dashboard, at /admin",
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -78,6 +87,8 @@ def main() -> None:
     if _JOBS & {*sys.argv[1:2]}:
         stay_awake()
     try:
+        if advice := _FROM_OLLAMA.get("".join(sys.argv[1:2])):
+            raise ConfigError(f"`{sys.argv[1]}` is a command of Ollama's. {advice}")
         app(prog_name="paceline")
     except ConfigError as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -43,8 +43,12 @@ def chat(
     """Talk to a model in the terminal."""
     from paceline.cli.connecting import connected
     from paceline.cli.conversation import Conversation
+    from paceline.config.locations import is_hub_id
     from paceline.config.settings import ConfigError
+    from paceline.server.pool import hub
 
+    if prompt and not model and is_hub_id(prompt[0]) and hub.cached(prompt[0]):  # as `ollama run` takes it
+        raise ConfigError(f"{prompt[0]} is a model, not a prompt. Use `paceline chat --model {prompt[0]}`")
     words = prompt or ([] if sys.stdin.isatty() else ["-"])
     text = " ".join(
         sys.stdin.buffer.read().decode(errors="replace") if word == "-" else word for word in words

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 import typer
 
 from paceline.cli.running import running_server
 from paceline.client.endpoint import Endpoint
-from paceline.config.load import load_settings
-from paceline.config.locations import model_id
+from paceline.client.errors import RequestError
+from paceline.config.load import load_settings, nearest
+from paceline.config.locations import is_hub_id, model_id
 from paceline.config.settings import ConfigError, Settings
 
 
@@ -50,8 +52,12 @@ async def _running(settings: Settings, model: str | None) -> Endpoint | None:
     names = [entry["id"] for entry in await endpoint.models()]
     if model is not None:
         endpoint.model = next((name for name in (model, model_id(model)) if name in names), None)
+        if endpoint.model is None and is_hub_id(model):  # in another letter case, say, or with no tag
+            with contextlib.suppress(RequestError):
+                endpoint.model = (await endpoint.get(f"/v1/models/{quote(model)}"))["id"]
         if endpoint.model is None:
-            typer.echo(f"The server at {endpoint.url} does not have {model}.", err=True)
+            hint = f" The nearest is {close}." if (close := nearest(model, names)) else ""
+            typer.echo(f"The server at {endpoint.url} does not have {model}.{hint}", err=True)
             await endpoint.close()
             return None
     return endpoint

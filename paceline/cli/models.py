@@ -28,7 +28,8 @@ def models(
     settings = load_settings({"model_dir": model_dir}, config)
     logging.getLogger("paceline").setLevel(logging.ERROR)  # the rows say what the catalog would warn of
     survey = Survey(settings)
-    rows = list(served_rows(survey, survey.budget))
+    catalog = survey if survey.mistakes else survey.rescanned()  # downloaded models come with a rescan
+    rows = [row for row in served_rows(catalog, survey.budget) if row.name not in survey.missing]
     for name, wanted in survey.missing.items():
         rows.append(Row(name, "not downloaded", problem=f"`paceline pull` downloads {', '.join(wanted)}"))
     rows += list(other_rows(settings, rows))

@@ -1,6 +1,7 @@
 """`paceline pull`."""
 
 import os
+import signal
 from typing import Annotated
 
 import typer
@@ -26,6 +27,7 @@ def pull(
     """
     from paceline.config.load import load_settings
     from paceline.config.settings import ConfigError
+    from paceline.server.pool.hub import abandon
     from paceline.server.pool.survey import Survey
 
     problems = []
@@ -36,11 +38,16 @@ def pull(
             typer.echo("Every model that the settings name is already here.")
     elif config:
         raise ConfigError("Give Hub ids or --config, not both")
-    for hub_id in hub_ids:
-        try:
-            typer.echo(_pull(hub_id, in_lines))
-        except ConfigError as error:  # the others are still worth having
-            problems.append(str(error))
+    before = {number: signal.signal(number, abandon) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        for hub_id in hub_ids:
+            try:
+                typer.echo(_pull(hub_id, in_lines))
+            except ConfigError as error:  # the others are still worth having
+                problems.append(str(error))
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
     if problems:
         raise ConfigError("\nError: ".join(problems))
 

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import signal
 import threading
 from pathlib import Path
@@ -210,7 +209,7 @@ def serve(
 
     # Until it serves there is nothing to drain, and a normal exit would wait for downloads to finish.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: os._exit(128 + received))
+        signal.signal(number, hub.abandon)
     allow_many_connections()
     listener = listen(settings.host, settings.port)
 

@@ -113,6 +113,12 @@ def _own_section(file: SettingsFile, catalog: Catalog, name: str, budget: int) -
     return section
 
 
+def _check_free(catalog: Catalog, name: str) -> None:
+    """At a start, such a name would quietly take the place of a downloaded model, or of the default one."""
+    if name in catalog.entries:
+        raise ConfigError(f"The name {name} is already taken, by a model. Choose another")
+
+
 def _pairs(file: SettingsFile, catalog: Catalog) -> bool:
     """Whether the file's top-level drafters go with the default model: a flag may name another."""
     return (
@@ -146,6 +152,9 @@ async def change_settings(pool: ThePool, model: str, body: Values) -> ModelConfi
         raise ApiError(409, message, code="setting_fixed", param=key)
 
     def edit(file: SettingsFile, catalog: Catalog) -> None:
+        aliases = values.get("aliases")
+        for alias in aliases if isinstance(aliases, list) else [aliases]:
+            _check_free(catalog, str(alias or ""))
         section, top = _own_section(file, catalog, name, pool.budget), file.document
         for key, value in values.items():  # at the top level, these would beat the section's
             above = is_default and key in PAIRED and spelled(top, key) in top and _pairs(file, catalog)
@@ -176,7 +185,8 @@ async def list_profiles(pool: ThePool) -> Profiles:
 async def put_profile(pool: ThePool, name: str, body: Values) -> Profiles:
     """Makes or replaces it, with the keys of `[profiles.NAME]`."""
 
-    def edit(file: SettingsFile, _: Catalog) -> None:
+    def edit(file: SettingsFile, catalog: Catalog) -> None:
+        _check_free(catalog, name)
         section = file.section("profiles", name)
         values = {key.replace("-", "_"): value for key, value in body.root.items()}
         change(section, dict.fromkeys(key.replace("-", "_") for key in section) | values)

@@ -355,7 +355,11 @@ class Catalog:
         except Exception as error:  # whatever one folder holds, the others are served
             if name not in self.downloaded and (not old or name not in old.names.unservable):
                 log.warning("Not serving %s: %s", name, error)
-            reason = printable(f"{name} cannot be served: {error}")
+            location = section.path or name
+            pulled = locations.as_hub_id(location) and path.is_relative_to(hub.cache_folder())
+            removed = pulled and not os.path.exists(path)
+            why = f"it was removed. `paceline pull {location}` downloads it again"
+            reason = printable(f"{name} cannot be served: {why if removed else error}")
             self.names.unservable |= dict.fromkeys((name, *section.aliases), reason)
 
     def _read(self, path: Path, old: "Catalog | None") -> tuple[Stamp, Checkpoint]:

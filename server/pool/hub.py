@@ -5,11 +5,12 @@ import logging
 import os
 import posixpath
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from paceline.config import ollama_store
 from paceline.config.checkpoint import CheckpointError, check_name, read_checkpoint
@@ -72,15 +73,52 @@ def _nowhere(location: str) -> str:
 def download(location: str, progress: Progress | None = None) -> Path:
     """Asks the Hub for the revision, and fetches what the cache lacks. By default with a bar on stderr."""
     log.info("Downloading %s", location)
-    with explained(location):
-        place = _download(parse_hub_id(location), progress)
+    with explained(location), nullcontext(progress) if progress else _on_terminal() as told:
+        place = _download(parse_hub_id(location), told)
     announce_change()
     return place
 
 
+def abandon(signal_number: int, _: object) -> NoReturn:
+    """A signal handler that exits at once, where a normal exit would wait for the files being downloaded.
+
+    It deletes those, since the library never takes up a file that another process began.
+    """
+    try:
+        if "huggingface_hub.file_download" in sys.modules:
+            _delete_open_partials()
+    finally:
+        os._exit(128 + signal_number)
+
+
+def _delete_open_partials() -> None:
+    held = []
+    for descriptor in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            held.append(os.fstat(int(descriptor)))
+    for file in cache_folder().glob("models--*/blobs/*.incomplete"):
+        with suppress(OSError):
+            if any(os.path.samestat(file.stat(), one) for one in held):
+                file.unlink()
+
+
+@contextmanager
+def _on_terminal() -> Iterator[Progress]:
+    """One bar of bytes on stderr, unless that is a file or a pipe."""
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    with tqdm(unit="B", unit_scale=True, unit_divisor=1024, leave=False, disable=None) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield show
+
+
 def _bar(progress: Progress, total: int) -> Any:
     """In place of the library's bars. It has one for files, and two that count the same bytes."""
-    from tqdm import tqdm  # type: ignore[import-untyped]
+    from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -198,7 +236,7 @@ def fetch_tower(location: str, model: Path) -> None:
         fetch(hub_id)
 
 
-def _download(hub_id: HubId, progress: Progress | None) -> Path:
+def _download(hub_id: HubId, progress: Progress) -> Path:
     """By commit. Given a branch, the library moves it before it has the files, and hides an absent Hub."""
     from huggingface_hub import snapshot_download
 
@@ -206,9 +244,9 @@ def _download(hub_id: HubId, progress: Progress | None) -> Path:
     paths = list(sizes := file_sizes(hub_id, commit))
     names = under(hub_id.subfolder, paths)
 
-    def get(subfolder: str, wanted: list[str], progress: Progress | None = progress) -> Path:
+    def get(subfolder: str, wanted: list[str], progress: Progress = progress) -> Path:
         files = [posixpath.join(subfolder, name) for name in wanted]
-        bar = _bar(progress, sum(sizes.get(file, 0) for file in files)) if progress else None
+        bar = _bar(progress, sum(sizes.get(file, 0) for file in files))
         patterns = [*map(glob.escape, files)]
         snapshot = snapshot_download(
             hub_id.repository, revision=commit, allow_patterns=patterns, tqdm_class=bar
@@ -218,7 +256,7 @@ def _download(hub_id: HubId, progress: Progress | None) -> Path:
     if model := gguf_model(hub_id, paths):
         place = get("", [file.as_posix() for file in split_files(Path(model))]) / model
     elif "config.json" in names and not hub_id.tag:
-        place = get(hub_id.subfolder, needed(names, get(hub_id.subfolder, list(GUIDES), None)))
+        place = get(hub_id.subfolder, needed(names, get(hub_id.subfolder, list(GUIDES), lambda *_: None)))
     else:
         raise ConfigError(no_model(hub_id, paths))
     _check(place)

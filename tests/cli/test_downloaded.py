@@ -1,6 +1,11 @@
 """Downloaded models beside named ones, as the settings change and at the next start."""
 
+import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 from fastapi.testclient import TestClient
@@ -9,7 +14,7 @@ from paceline.config.learning import learnt_folder
 from paceline.config.load import load_settings
 from paceline.server.app import create_app
 from paceline.server.pool.catalog import Catalog
-from paceline.server.pool.hub import download
+from paceline.server.pool.hub import cache_folder, download
 from paceline.server.pool.sections import only_default
 from tests.support.encoders import write_encoder
 from tests.support.hub import files_of
@@ -101,3 +106,42 @@ def test_forget_follows_a_profile(paceline, home):
     (home / "paceline.toml").write_text('[profiles.p]\nmodel = "owner/model"\n')
     (folder := learnt_folder(home, "owner/model") / ("0" * 16)).mkdir(parents=True)
     assert paceline("forget", "--model", "p").status == 0 and not folder.exists()
+
+
+@pytest.mark.parametrize("taken", ["owner/model", "own"])
+def test_an_alias_or_a_profile_cannot_take_a_models_name(admin, home, taken):
+    config = 'model = "mine/own"\n[models.b]\npath = "mine/other"\n'
+    shutil.copytree(home / "mine/own", home / "mine/other")
+    _, http = admin(config)
+    assert "already taken" in http.patch(MODEL.format("b"), json={"aliases": [taken]}).text
+    assert "already taken" in http.put(f"/admin/api/profiles/{taken}", json={"model": "b"}).text
+    assert (home / "paceline.toml").read_text() == config
+
+
+@pytest.mark.parametrize("default", ["mine/own", "owner/absent"])
+def test_a_downloaded_model_is_listed_as_served(paceline, start, home, default):
+    (home / "paceline.toml").write_text(f'model = "{default}"')
+    states = {row["name"]: row["state"] for row in json.loads(paceline("models", "--json").out)}
+    assert states["owner/model"] == "loads on demand"
+
+
+def test_a_removed_model_says_how_to_get_it_back(paceline, start):
+    catalog = start('[models."owner/model"]\ntop_k = 1\n')
+    assert paceline("rm", "owner/model", "--yes").status == 0
+    assert "paceline pull owner/model" in catalog.rescanned().names.unservable["owner/model"]
+
+
+def test_chat_does_not_take_a_models_name_for_a_prompt(paceline, start):
+    assert "--model owner/model" in paceline("chat", "owner/model", "Hello").err
+
+
+def test_an_abandoned_download_deletes_only_its_own_unfinished_file(hub):
+    (blobs := cache_folder() / "models--owner--model/blobs").mkdir(parents=True)
+    (others := blobs / "a.1.incomplete").touch()
+    code = (
+        "import sys, huggingface_hub.file_download; from paceline.server.pool.hub import abandon;"
+        "own = open(sys.argv[1], 'wb'); abandon(2, None)"
+    )
+    env = os.environ | {"HF_HUB_CACHE": str(cache_folder())}
+    ended = subprocess.run([sys.executable, "-c", code, blobs / "b.2.incomplete"], env=env)
+    assert ended.returncode == 128 + signal.SIGINT and list(blobs.iterdir()) == [others]

@@ -5,7 +5,7 @@ import { el } from "./dom.js";
 // By key: the label, the kind of field, and a hint.
 const KNOWN = {
   model: ["Model", "name", "Empty is the server's default model."],
-  aliases: ["Other names", "lines", "Aliases that a program may use for this model, one a line."],
+  aliases: ["Other names", "names", "Aliases that a program may use for this model, one a line."],
   draft_model: ["Drafters", "lines", "Small models that guess ahead to make this one faster. A name or folder a line."],
   adapter: ["Adapters", "lines", "Folders of LoRA fine-tunes, one a line. Each is served under its folder's name."],
   system_prompt: ["System prompt", "text", "For a conversation that brings none."],
@@ -19,17 +19,18 @@ const KNOWN = {
   pinned: ["Keep loaded", "switch"],
 };
 const SWITCHES = "preserve_thinking sparse_prefill draft_causal deterministic wired_memory record_requests learn".split(" ");
+const SEPARATORS = { lines: "\n", names: /[\n,]/ }; // of the kinds that are lists. A folder's name may hold a comma
 const NAMES = ["chat_template", "mmproj", "draft_kind"];
 
 function kindOf(key) {
-  if (key === "disable") return "lines";
+  if (key === "disable") return "names";
   return KNOWN[key]?.[1] ?? (SWITCHES.includes(key) ? "switch" : NAMES.includes(key) ? "name" : "value");
 }
 
 function written(kind, value) {
   if (value == null) return "";
   if (kind === "switch") return value ? "yes" : "no";
-  if (kind === "lines") return [value].flat().join("\n");
+  if (kind in SEPARATORS) return [value].flat().join("\n");
   return typeof value === "string" ? value : JSON.stringify(value);
 }
 
@@ -37,7 +38,7 @@ function written(kind, value) {
 function read(kind, text) {
   if (!text.trim()) return null;
   if (kind === "switch") return text === "yes";
-  if (kind === "lines") return text.split("\n").map((line) => line.trim()).filter(Boolean);
+  if (kind in SEPARATORS) return text.split(SEPARATORS[kind]).map((line) => line.trim()).filter(Boolean);
   if (kind === "text") return text;
   if (kind === "name") return text.trim();
   const number = Number(text);
@@ -54,7 +55,7 @@ function field(key, own, usual, fixed) {
   const kind = kindOf(key);
   const placeholder = own == null ? written(kind, usual) : "";
   const choices = { "": placeholder ? `default (${placeholder})` : "default", yes: "yes", no: "no" };
-  const wide = ["lines", "text"].includes(kind);
+  const wide = kind in SEPARATORS || kind === "text";
   const input =
     kind === "switch"
       ? el("select", {}, Object.entries(choices).map(([value, text]) => el("option", { value }, text)))
