@@ -199,6 +199,9 @@ def spellings(config: Json) -> Iterator[Json]:
     if text.get("num_experts_per_tok") and "norm_topk_prob" not in text:
         text["norm_topk_prob"] = True  # transformers drops the key where it has no other way
         yield copy.deepcopy(config)
+    if "n_positions" in text and "n_ctx" not in text:
+        text["n_ctx"] = text["n_positions"]  # an older twin, which transformers no longer writes
+        yield copy.deepcopy(config)
     if LINEAR in (kinds := text.get("layer_types") or ()):
         older = copy.deepcopy(config)
         text_of(older)["layer_types"] = [{LINEAR: "mamba", FULL: "attention"}.get(k, k) for k in kinds]

@@ -270,3 +270,10 @@ def test_a_wrapper_that_all_tensors_share(tmp_path):
         for name, one in stored.items()
     }
     close(logits(made.save(tmp_path / "wrapped", made.read_config(folder), wrapped)), right)
+
+
+def test_gpt2_without_the_key_that_transformers_dropped(tmp_path):
+    folder = architectures.write("gpt2", tmp_path / "gpt2")
+    config, stored = made.read_config(folder), mx.load(str(folder / "model.safetensors"))
+    del config["n_ctx"]
+    close(logits(made.save(tmp_path / "newer", config, stored)), logits(folder))
